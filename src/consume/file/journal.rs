@@ -1,0 +1,103 @@
+//! The position file: a journal of how long the output was at each commit and each sync.
+//!
+//! A `Synced` entry stands on its own, and is written only after the output has been synced. The
+//! `Written` entries after it may be ahead of the output or torn, so each carries a checksum of the
+//! bytes that it speaks for.
+
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use crate::consume::Checkpoint;
+use crate::wire::{seal, tagged, unseal};
+
+/// Begins each entry, so that reading can go on after one that is torn. Its last byte is the version.
+const MAGIC: &[u8; 8] = b"oncepos\x01";
+/// The length at which a sync starts the journal afresh.
+const COMPACT_AT: u64 = 1 << 20;
+/// No journal that this code wrote is so long: a commit forces a sync at a quarter of it.
+const MAX_LEN: u64 = 64 << 20;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) enum Entry {
+    /// `tail_check` covers the output's last bytes. `is_closed` says that nothing was written after.
+    Synced { len: u64, tail_check: u32, is_closed: bool, checkpoint: Checkpoint },
+    /// The output grew from `from` to `len`, and `changes` are the positions that moved.
+    Written { from: u64, len: u64, check: u32, changes: Checkpoint },
+}
+tagged!(Entry {
+    1 => Synced { len, tail_check, is_closed, checkpoint },
+    2 => Written { from, len, check, changes },
+});
+
+pub(super) struct Journal {
+    pub path: PathBuf,
+    /// Absent until a `Synced` entry has started the journal afresh.
+    file: Option<File>,
+    len: u64,
+}
+
+impl Journal {
+    pub fn beside(output: &Path) -> Self {
+        Self { path: output.with_added_extension("position"), file: None, len: 0 }
+    }
+
+    /// The last intact `Synced` entry and the entries that follow it without a break, if there is
+    /// a journal. Whatever is appended next must be a `Synced` entry.
+    pub fn read(&mut self) -> io::Result<Option<Vec<Entry>>> {
+        self.file = None;
+        let mut bytes = Vec::new();
+        match File::open(&self.path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+            file => file?.take(MAX_LEN).read_to_end(&mut bytes)?,
+        };
+        let (mut entries, mut next) = (Vec::new(), None);
+        for at in memchr::memmem::find_iter(&bytes, MAGIC) {
+            let mut rest = &bytes[at + MAGIC.len()..];
+            match unseal(&mut rest) {
+                Ok(entry @ Entry::Synced { .. }) => entries = vec![entry],
+                Ok(entry) if next == Some(at) => entries.push(entry),
+                _ => continue,
+            }
+            next = Some(bytes.len() - rest.len());
+        }
+        Ok(Some(entries))
+    }
+
+    pub fn is_started(&self) -> bool {
+        self.file.is_some()
+    }
+
+    pub fn needs_compacting(&self) -> bool {
+        self.len > MAX_LEN / 4
+    }
+
+    /// Appends an entry, durably if it is a `Synced` one.
+    pub fn append(&mut self, entry: &Entry) -> io::Result<()> {
+        let mut bytes = MAGIC.to_vec();
+        seal(entry, &mut bytes);
+        let is_synced = matches!(entry, Entry::Synced { .. });
+        match &self.file {
+            Some(file) if !is_synced || self.len < COMPACT_AT => {
+                file.write_all_at(&bytes, self.len)?;
+                self.len += bytes.len() as u64;
+                if is_synced { file.sync_data() } else { Ok(()) }
+            }
+            _ => self.replace(&bytes),
+        }
+    }
+
+    fn replace(&mut self, bytes: &[u8]) -> io::Result<()> {
+        self.file = None;
+        let unfinished = self.path.with_added_extension("new");
+        let file = File::create(&unfinished)?;
+        file.write_all_at(bytes, 0)?;
+        file.sync_all()?;
+        fs::rename(&unfinished, &self.path)?;
+        // This also makes the name of a new output durable.
+        File::open(self.path.with_file_name("."))?.sync_all()?;
+        (self.file, self.len) = (Some(file), bytes.len() as u64);
+        Ok(())
+    }
+}

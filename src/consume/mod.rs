@@ -1,0 +1,30 @@
+//! Consumers: batches are prepared on any worker, and committed to a sink in order.
+//!
+//! `schedule` decides what is to be done and `job` does it, so the same code runs on a pool of
+//! threads (`pool`) or inline on the node's loop.
+
+mod batch;
+mod builder;
+mod checkpoint;
+mod file;
+mod group;
+mod handle;
+mod job;
+mod lane;
+mod memory;
+mod pool;
+mod schedule;
+mod scheduler;
+mod sink;
+mod track;
+
+pub use batch::Batch;
+pub use builder::{ConsumerBuilder, OnFailure};
+pub use checkpoint::{BadCheckpoint, Checkpoint};
+pub use file::{FileSink, FileSinkError};
+pub use group::{Advance, Group};
+pub use handle::{Consumer, Followed};
+pub use memory::MemorySink;
+pub(crate) use schedule::{MAX_PRODUCERS, Schedule};
+pub(crate) use scheduler::{Scheduler, Urgency};
+pub use sink::{Fault, Sink};

@@ -1,0 +1,147 @@
+//! What follows a failure: the sink is loaded again, and the record to blame is found.
+//!
+//! After a group fails, its batches are committed one at a time. A batch that fails on its own is
+//! halved, until one record is left. Only that record's failures count towards the policy.
+
+use std::time::Instant;
+
+use super::Schedule;
+use crate::consume::job::{Kit, Task};
+use crate::consume::scheduler::Urgency;
+use crate::consume::track::{Entry, State};
+use crate::consume::{Checkpoint, OnFailure};
+use crate::event::Event;
+use crate::wire::{Cause, Halt};
+
+impl Schedule {
+    pub(super) fn failed(
+        &mut self,
+        lane: usize,
+        kit: &mut Kit,
+        task: Task,
+        fault: String,
+        now: Instant,
+    ) {
+        let what = match task {
+            Task::Commit => return self.requeue(lane, kit, fault, now),
+            Task::Park(original) => {
+                return self.requeue(
+                    lane,
+                    kit,
+                    format!("{original}; parking failed too: {fault}"),
+                    now,
+                );
+            }
+            Task::Load => "loaded",
+            Task::Sync | Task::Close => "synced",
+        };
+        let reason = format!("the sink cannot be {what}: {fault}");
+        self.lanes[lane].load_at = Some(now + self.lanes[lane].backoff.fail(&mut self.rng));
+        if self.is_stopping {
+            self.last_fault = Some(reason.clone());
+        }
+        self.complain(reason.clone());
+        self.set_lane_stall(lane, Some(reason));
+    }
+
+    /// Puts a failed group back. Nobody is blamed until a load has shown that the sink works, and
+    /// that the commit did not take effect after all.
+    fn requeue(&mut self, lane: usize, kit: &mut Kit, fault: String, now: Instant) {
+        let mut alone = (kit.entries.len() == 1).then_some(fault);
+        while let Some(mut entry) = kit.entries.pop() {
+            let index = entry.track;
+            entry.state = match alone.take() {
+                Some(fault) => State::Failed(fault),
+                None => self.fresh_state(index, entry.batch.from()),
+            };
+            let track = &mut self.tracks[index];
+            track.suspect = track.suspect.max(entry.batch.to());
+            track.queue.push_front(entry);
+        }
+        self.lanes[lane].load_at = Some(now);
+    }
+
+    pub(super) fn loaded(&mut self, lane: usize, checkpoint: &Checkpoint, now: Instant) {
+        self.lanes[lane].load_at = None;
+        self.set_lane_stall(lane, None);
+        for index in self.tracks_in(lane) {
+            let track = &mut self.tracks[index];
+            let stored = checkpoint.position(&track.producer);
+            if stored == track.progress.committed {
+                self.judge_front(index, now);
+            } else {
+                track.reset(stored);
+                (track.rewound, track.doom) = (true, None);
+                self.owe_sync(index, now);
+                self.tell(index, Urgency::Now);
+            }
+        }
+    }
+
+    /// Acts on a failure of the first entry in a track, once all before it is committed.
+    pub(super) fn judge_front(&mut self, index: usize, now: Instant) {
+        let track = &mut self.tracks[index];
+        let Some(Entry { state: State::Failed(fault), batch, .. }) = track.queue.front_mut() else {
+            return;
+        };
+        if batch.from() != track.progress.committed || self.lanes[track.lane].load_at.is_some() {
+            return;
+        }
+        let (fault, from, to) = (fault.clone(), batch.from(), batch.to());
+        track.suspect = track.suspect.max(to);
+        if let Some(front) = batch.split_front() {
+            self.tracks[index].queue[0].state = self.fresh_state(index, front.to());
+            let state = self.fresh_state(index, from);
+            // The second half keeps the buffer alive, and so the charge.
+            self.tracks[index].queue.push_front(Entry {
+                batch: front,
+                track: index,
+                charge: 0,
+                state,
+            });
+            return;
+        }
+
+        let (producer, first, last) = (track.producer.clone(), from.seq.plus(1), to.seq);
+        let pause = track.backoff.fail(&mut self.rng);
+        // A record without ops cannot be at fault.
+        let is_spent = track.backoff.failures() >= self.rules.attempts && first <= last;
+        // Should parking fail, it takes turns with the handler.
+        let is_parks_turn =
+            is_spent && (track.backoff.failures() - self.rules.attempts).is_multiple_of(2);
+        let reason = match (first.0, last.0) {
+            (first, last) if first > last => {
+                format!("a new epoch of {producer:?} cannot be committed: {fault}")
+            }
+            (first, last) if first == last => format!("op {first} of {producer:?} failed: {fault}"),
+            (first, last) => format!("ops {first} to {last} of {producer:?} failed: {fault}"),
+        };
+        let (state, retry_at) = match self.rules.on_failure {
+            OnFailure::Halt if is_spent => {
+                return self.halt(index, Halt::new(producer, Cause::Failed { first, last, fault }));
+            }
+            OnFailure::Park if is_parks_turn => (State::Condemned(fault), now),
+            _ => (self.fresh_state(index, from), now + pause),
+        };
+        let track = &mut self.tracks[index];
+        (track.queue[0].state, track.retry_at, track.stall) =
+            (state, Some(retry_at), Some(reason.clone()));
+        self.complain(reason);
+        self.tell(index, Urgency::Now);
+    }
+
+    fn complain(&self, reason: String) {
+        self.events.emit(Event::Failing { consumer: self.rules.consumer.to_string(), reason });
+    }
+
+    pub(super) fn set_lane_stall(&mut self, lane: usize, stall: Option<String>) {
+        if self.lanes[lane].stall != stall {
+            self.lanes[lane].stall = stall;
+            self.tracks_in(lane).for_each(|track| self.tell(track, Urgency::Now));
+        }
+    }
+
+    fn tracks_in(&self, lane: usize) -> impl Iterator<Item = usize> + use<> {
+        (lane..self.tracks.len()).step_by(self.lanes.len())
+    }
+}

@@ -1,0 +1,121 @@
+//! A consumer's schedule as the loop, the workers and the application share it.
+
+use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU8, Ordering};
+use std::time::Instant;
+
+use crossbeam_channel::Sender;
+use parking_lot::{Condvar, Mutex, MutexGuard};
+
+use super::job::Prepare;
+use super::schedule::Schedule;
+use crate::doorbell::Doorbell;
+use crate::protocol::Patterns;
+use crate::wire::Name;
+
+/// How soon the loop must look at a consumer's news.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Urgency {
+    None,
+    /// Nobody waits for it, so it can gather for a while.
+    Soon,
+    Now,
+}
+
+pub(crate) struct Scheduler {
+    pub name: Name,
+    pub patterns: Patterns,
+    pub(super) prepare: Option<Prepare>,
+    pub(super) schedule: Mutex<Schedule>,
+    /// Notified after each change to the schedule.
+    pub(super) changed: Condvar,
+    /// `schedule.urgency`, readable without the lock.
+    pub(super) urgency: AtomicU8,
+    pub(super) loop_bell: Arc<Doorbell>,
+    /// A token wakes an idle worker. An inline consumer has none.
+    pub(super) workers: Option<Sender<()>>,
+}
+
+/// The locked schedule. Unlocking it wakes whoever has to act on what changed.
+pub(crate) struct Locked<'a> {
+    scheduler: &'a Scheduler,
+    schedule: Option<MutexGuard<'a, Schedule>>,
+    /// A worker that is going to sleep has found nothing for the others either.
+    pub(super) wakes_workers: bool,
+}
+
+impl Scheduler {
+    pub fn lock(&self) -> Locked<'_> {
+        Locked { scheduler: self, schedule: Some(self.schedule.lock()), wakes_workers: true }
+    }
+
+    pub fn is_inline(&self) -> bool {
+        self.workers.is_none()
+    }
+
+    pub fn urgency(&self) -> Urgency {
+        [Urgency::None, Urgency::Soon, Urgency::Now]
+            [usize::from(self.urgency.load(Ordering::Acquire))]
+    }
+
+    /// Locks the schedule, and moves the tracks that have news to `news`.
+    pub fn take_news(&self, news: &mut Vec<usize>) -> Locked<'_> {
+        let mut schedule = self.lock();
+        schedule.take_news(news);
+        schedule.wakes_workers = false;
+        schedule
+    }
+
+    /// Runs every job that is due, on this thread. Returns when the next will be.
+    pub fn work(&self, now: Instant) -> Option<Instant> {
+        let mut schedule = self.lock();
+        while let Some(job) = schedule.next_job(now) {
+            drop(schedule);
+            let outcome = job.run(self.prepare.as_ref());
+            schedule = self.lock();
+            schedule.finish(outcome, now);
+        }
+        schedule.deadline()
+    }
+
+    /// Has the sinks synced and dropped, once the commits that are under way have ended.
+    pub fn stop(&self) {
+        let mut schedule = self.lock();
+        (schedule.is_stopping, schedule.urgency) = (true, Urgency::Now);
+    }
+}
+
+impl Deref for Locked<'_> {
+    type Target = Schedule;
+
+    fn deref(&self) -> &Schedule {
+        self.schedule.as_ref().expect("it is locked until it is dropped")
+    }
+}
+
+impl DerefMut for Locked<'_> {
+    fn deref_mut(&mut self) -> &mut Schedule {
+        self.schedule.as_mut().expect("it is locked until it is dropped")
+    }
+}
+
+impl Drop for Locked<'_> {
+    fn drop(&mut self) {
+        let scheduler = self.scheduler;
+        let wake_worker = self.wakes_workers && self.idle_workers > 0 && self.has_work();
+        let (before, after) = (scheduler.urgency(), self.urgency);
+        if after != before {
+            scheduler.urgency.store(after as u8, Ordering::Release);
+        }
+        // Unlock first, or whoever is woken would only sleep again on the lock.
+        self.schedule = None;
+        if let Some(workers) = scheduler.workers.as_ref().filter(|_| wake_worker) {
+            let _ = workers.try_send(());
+        }
+        if after > before {
+            scheduler.loop_bell.ring();
+        }
+        scheduler.changed.notify_all();
+    }
+}

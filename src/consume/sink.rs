@@ -1,0 +1,65 @@
+//! Where a consumer commits.
+
+use super::{Checkpoint, Group};
+
+/// Any error of a handler or a sink. `?` converts into it.
+pub type Fault = Box<dyn std::error::Error + Send + Sync>;
+
+/// A store that keeps the effects of ops together with the positions that they reach.
+///
+/// Exactly-once delivery rests on one promise: whatever a crash or a failure leaves behind,
+/// [`load`](Self::load) returns the positions of just the ops whose effects are there.
+///
+/// `T` is what [`prepare`](super::ConsumerBuilder::prepare) makes of a batch. A panic in any method
+/// counts as a failure.
+///
+/// ```
+/// use oncewire::{Checkpoint, Fault, Group, Sink};
+///
+/// #[derive(Default)]
+/// struct Total {
+///     sum: u64,
+///     checkpoint: Checkpoint,
+/// }
+///
+/// impl Sink for Total {
+///     fn load(&mut self) -> Result<Checkpoint, Fault> {
+///         Ok(self.checkpoint.clone())
+///     }
+///
+///     fn commit(&mut self, group: Group<'_>) -> Result<(), Fault> {
+///         let mut sum = self.sum;
+///         for op in group.ops() {
+///             sum += str::from_utf8(op.payload())?.parse::<u64>()?;
+///         }
+///         self.sum = sum; // Nothing changes until nothing can fail.
+///         self.checkpoint.apply(&group);
+///         Ok(())
+///     }
+///
+///     fn sync(&mut self) -> Result<(), Fault> {
+///         Ok(())
+///     }
+/// }
+/// ```
+pub trait Sink<T = ()>: Send + 'static {
+    /// Reads the stored positions: at the start, and after any other method has failed.
+    fn load(&mut self) -> Result<Checkpoint, Fault>;
+
+    /// Stores the effects of the group's ops and the positions that it advances to, atomically.
+    ///
+    /// A group may advance a position and hold no op.
+    fn commit(&mut self, group: Group<'_, T>) -> Result<(), Fault>;
+
+    /// Makes all earlier commits survive a power loss. Producers then reuse those ops' space.
+    fn sync(&mut self) -> Result<(), Fault>;
+
+    /// As [`commit`](Self::commit), but sets the ops aside instead of applying them.
+    ///
+    /// The group is one record, which kept failing with `fault` under
+    /// [`OnFailure::Park`](super::OnFailure::Park). The default refuses, so the record is retried.
+    fn park(&mut self, group: Group<'_>, fault: &str) -> Result<(), Fault> {
+        let _ = (group, fault);
+        Err("this sink cannot park ops: implement `Sink::park`, or choose another policy".into())
+    }
+}

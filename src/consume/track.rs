@@ -1,0 +1,124 @@
+//! One producer as one consumer sees it: its positions, and its batches on their way to the sink.
+
+use std::any::Any;
+use std::collections::VecDeque;
+use std::mem;
+use std::time::Instant;
+
+use super::Batch;
+use crate::protocol::Backoff;
+use crate::wire::{Asked, Halt, Name, Position, Progress};
+
+/// A batch that is not committed yet.
+pub(super) struct Entry {
+    pub batch: Batch,
+    pub track: usize,
+    /// The credit that returns when this entry is gone.
+    pub charge: usize,
+    pub state: State,
+}
+
+pub(super) enum State {
+    Raw,
+    Preparing,
+    Ready(Box<dyn Any + Send>),
+    /// It failed on its own, in `prepare` or in a commit.
+    Failed(String),
+    /// It has failed so often that it is to be parked.
+    Condemned(String),
+}
+
+impl Entry {
+    pub fn take_value(&mut self) -> Option<Box<dyn Any + Send>> {
+        match mem::replace(&mut self.state, State::Raw) {
+            State::Ready(value) => Some(value),
+            _ => None,
+        }
+    }
+}
+
+pub(crate) struct Track {
+    pub producer: Name,
+    pub progress: Progress,
+    /// The charge of the entries that exist, whether queued or in a commit.
+    pub held: usize,
+    /// The credit that has come free since the loop last looked.
+    pub freed: usize,
+    pub stall: Option<String>,
+    pub halt: Option<Halt>,
+    /// The sink is not where it was believed to be, so the subscription must begin again.
+    pub rewound: bool,
+    pub(super) asked: Asked,
+    pub(super) lane: usize,
+    pub(super) queue: VecDeque<Entry>,
+    /// Up to here batches are committed one at a time, to find which of them fails.
+    pub(super) suspect: Position,
+    pub(super) backoff: Backoff,
+    pub(super) retry_at: Option<Instant>,
+    /// A halt that the holder has announced. It takes effect once what came before is committed.
+    pub(super) doom: Option<Halt>,
+    /// Whether it is on its lane's lists, and on the list of news for the loop.
+    pub(super) is_queued: bool,
+    pub(super) is_unsynced: bool,
+    pub(super) is_news: bool,
+}
+
+impl Track {
+    /// `position` must be durable.
+    pub(super) fn new(producer: Name, position: Position, lane: usize) -> Self {
+        Self {
+            producer,
+            progress: Progress::at(position),
+            held: 0,
+            freed: 0,
+            stall: None,
+            halt: None,
+            rewound: false,
+            asked: Asked::default(),
+            lane,
+            queue: VecDeque::new(),
+            suspect: Position::START,
+            backoff: Backoff::default(),
+            retry_at: None,
+            doom: None,
+            is_queued: false,
+            is_unsynced: false,
+            is_news: false,
+        }
+    }
+
+    /// Whether it takes no more batches, now or soon.
+    pub fn is_ending(&self) -> bool {
+        self.halt.is_some() || self.doom.is_some()
+    }
+
+    pub(super) fn entry_mut(&mut self, from: Position) -> Option<&mut Entry> {
+        let index = self.queue.binary_search_by_key(&from, |entry| entry.batch.from()).ok()?;
+        self.queue.get_mut(index)
+    }
+
+    pub(super) fn release(&mut self, charge: usize) {
+        self.held -= charge;
+        self.freed += charge;
+    }
+
+    /// Drops the queue, and stands at `position`. No entry may be in a commit.
+    pub(super) fn reset(&mut self, position: Position) {
+        self.queue.clear();
+        self.release(self.held);
+        let durable = self.progress.durable.min(position);
+        self.progress = Progress { received: position, committed: position, durable };
+        self.recover();
+    }
+
+    /// Forgets the failures of the record at the front.
+    pub(super) fn recover(&mut self) {
+        (self.backoff, self.retry_at, self.stall) = Default::default();
+    }
+
+    /// Whether the holder waits for a sync that would move the durable position.
+    pub(super) fn is_asked_to_sync(&self) -> bool {
+        let durable = self.progress.durable.seq;
+        self.asked.durable > durable && self.progress.committed.seq > durable
+    }
+}

@@ -1,0 +1,89 @@
+//! The errors of setting up, and of waiting.
+
+use std::io;
+
+use crate::consume::Fault;
+use crate::patience::GaveUp;
+use crate::ring::{RingError, Stopped};
+use crate::wire::{Halt, InvalidName, Seq};
+
+/// A node, a producer, a consumer or a channel could not be set up.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A name or a pattern is not valid.
+    #[error(transparent)]
+    Name(#[from] InvalidName),
+    /// The text is not an address.
+    #[error("{0:?} is not an address: write HOST:PORT, such as 127.0.0.1:7400 or [::1]:7400")]
+    Address(String),
+    /// An address cannot be listened on.
+    #[error("cannot listen on {address}: {error}. Choose a free port on an address of this host")]
+    #[non_exhaustive]
+    Listen {
+        /// The address as it was given.
+        address: String,
+        /// What the operating system said.
+        error: io::Error,
+    },
+    /// The node already has something of this kind and name.
+    #[error("this node already has a {kind} called {name:?}: choose another name")]
+    #[non_exhaustive]
+    Taken {
+        /// Producer, consumer or channel.
+        kind: &'static str,
+        /// The name.
+        name: String,
+    },
+    /// A setting is out of range, or a limit has been reached.
+    #[error("{0}")]
+    Setting(String),
+    /// The ring cannot serve this producer.
+    #[error(transparent)]
+    Ring(#[from] RingError),
+    /// The producer stopped before its first op.
+    #[error(transparent)]
+    Stopped(#[from] Stopped),
+    /// The sink could not be loaded or synced.
+    #[error("the sink failed: {0}")]
+    Sink(Fault),
+    /// The node has shut down.
+    #[error("the node has shut down")]
+    Closed,
+    /// The operating system refused a thread or a descriptor.
+    #[error("the operating system refused: {0}")]
+    Io(#[from] io::Error),
+}
+
+/// A wait ended before what it waited for.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum WaitError {
+    /// The time ran out. The ops are still on their way.
+    #[error("the wait timed out")]
+    TimedOut,
+    /// This thread may not wait, because it runs a node's loop or a handler.
+    #[error("a loop or a handler may not wait, as it could be waiting for itself: ask again later")]
+    WouldBlock,
+    /// The op does not exist.
+    #[error("op {0} has not been appended: wait for a seq that an append returned")]
+    NotAppended(Seq),
+    /// A consumer will never get that far.
+    #[error(transparent)]
+    Halted(#[from] Halt),
+    /// The producer has stopped.
+    #[error(transparent)]
+    Stopped(#[from] Stopped),
+    /// The consumer was stopped, or the node has shut down.
+    #[error("what was waited on has been closed")]
+    Closed,
+}
+
+impl From<GaveUp> for WaitError {
+    fn from(reason: GaveUp) -> Self {
+        match reason {
+            GaveUp::TimedOut => Self::TimedOut,
+            GaveUp::WouldBlock => Self::WouldBlock,
+        }
+    }
+}

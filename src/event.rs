@@ -1,0 +1,142 @@
+//! What a node tells its application about peers and failures.
+
+use std::fmt;
+use std::time::Duration;
+
+use crossbeam_channel::{Receiver, Sender, TrySendError};
+
+use crate::protocol::LinkError;
+use crate::ring::Stopped;
+use crate::wire::{Halt, Seq};
+
+/// Something that happened in a node. Its `Display` form is a line for a log.
+///
+/// Each is also sent to `tracing`.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Event {
+    /// A handshake has ended well.
+    #[non_exhaustive]
+    LinkUp {
+        /// The peer's name.
+        peer: String,
+        /// The address that was dialled, or that the peer came from.
+        address: String,
+    },
+    /// A link that was up has ended.
+    #[non_exhaustive]
+    LinkDown {
+        /// The peer's name.
+        peer: String,
+        /// Why it ended.
+        error: LinkError,
+    },
+    /// A link did not come up. A dialler tells of the same failure only once in a row.
+    #[non_exhaustive]
+    LinkFailed {
+        /// The address that was dialled, or that the peer came from.
+        address: String,
+        /// Why it failed.
+        error: LinkError,
+    },
+    /// A consumer, of this node or of one of its producers, has stopped taking a producer's ops.
+    #[non_exhaustive]
+    Halted {
+        /// The consumer's name.
+        consumer: String,
+        /// The producer and the cause.
+        halt: Halt,
+    },
+    /// A consumer of this node cannot follow a producer for now.
+    #[non_exhaustive]
+    Refused {
+        /// The consumer's name.
+        consumer: String,
+        /// The producer's name.
+        producer: String,
+        /// Why not.
+        reason: String,
+    },
+    /// A consumer's handler or sink has failed, and will be tried again.
+    #[non_exhaustive]
+    Failing {
+        /// The consumer's name.
+        consumer: String,
+        /// What failed, with the producer and the ops if they are to blame.
+        reason: String,
+    },
+    /// A consumer has set aside a record that kept failing.
+    #[non_exhaustive]
+    Parked {
+        /// The consumer's name.
+        consumer: String,
+        /// The producer's name.
+        producer: String,
+        /// The record's first op.
+        first: Seq,
+        /// Its last op.
+        last: Seq,
+    },
+    /// A producer of this node takes no more ops, though it was not closed.
+    #[non_exhaustive]
+    ProducerStopped {
+        /// The producer's name.
+        producer: String,
+        /// Why.
+        reason: Stopped,
+    },
+}
+
+impl fmt::Display for Event {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::LinkUp { peer, address } => write!(f, "linked with {peer:?} at {address}"),
+            Self::LinkDown { peer, error } => write!(f, "the link with {peer:?} is down: {error}"),
+            Self::LinkFailed { address, error } => write!(f, "no link with {address}: {error}"),
+            Self::Halted { consumer, halt } => write!(f, "consumer {consumer:?}: {halt}"),
+            Self::Refused { consumer, producer, reason } => {
+                write!(f, "consumer {consumer:?} cannot follow {producer:?} for now: {reason}")
+            }
+            Self::Failing { consumer, reason } => write!(f, "consumer {consumer:?}: {reason}"),
+            Self::Parked { consumer, producer, first, last } => {
+                write!(f, "consumer {consumer:?} parked ops {first} to {last} of {producer:?}")
+            }
+            Self::ProducerStopped { producer, reason } => {
+                write!(f, "producer {producer:?} has stopped: {reason}")
+            }
+        }
+    }
+}
+
+/// The latest events that the application has not taken.
+#[derive(Clone)]
+pub(crate) struct Events {
+    sender: Sender<Event>,
+    receiver: Receiver<Event>,
+}
+
+impl Events {
+    const CAPACITY: usize = 1024;
+
+    pub fn new() -> Self {
+        let (sender, receiver) = crossbeam_channel::bounded(Self::CAPACITY);
+        Self { sender, receiver }
+    }
+
+    /// Never blocks: the oldest event makes way.
+    pub fn emit(&self, mut event: Event) {
+        match event {
+            Event::LinkUp { .. } | Event::LinkDown { .. } => tracing::info!("{event}"),
+            Event::Halted { .. } | Event::ProducerStopped { .. } => tracing::error!("{event}"),
+            _ => tracing::warn!("{event}"),
+        }
+        while let Err(TrySendError::Full(back)) = self.sender.try_send(event) {
+            event = back;
+            let _ = self.receiver.try_recv();
+        }
+    }
+
+    pub fn next(&self, timeout: Duration) -> Option<Event> {
+        self.receiver.recv_timeout(timeout).ok()
+    }
+}

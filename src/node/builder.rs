@@ -1,0 +1,160 @@
+//! Setting up a node.
+
+use std::fmt;
+use std::io;
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::Node;
+use super::driver::{Driver, Idle, Parts};
+use super::event_loop::{Loop, Settings};
+use super::membership::{Command, Membership};
+use super::network::Address;
+use super::tcp::{self, Resolver, Tcp};
+use crate::doorbell::Doorbell;
+use crate::error::Error;
+use crate::protocol::Identity;
+use crate::wire::Name;
+
+/// A node that is being set up, from [`Node::builder`].
+#[must_use = "a node does nothing until it is spawned or built"]
+pub struct NodeBuilder {
+    name: String,
+    cluster: String,
+    listen: Vec<String>,
+    connect: Vec<String>,
+    timeout: Duration,
+    max_links: usize,
+    idle: Idle,
+    resolver: Resolver,
+}
+
+impl NodeBuilder {
+    pub(super) fn new(name: &str) -> Self {
+        Self {
+            name: name.into(),
+            cluster: "default".into(),
+            listen: Vec::new(),
+            connect: Vec::new(),
+            timeout: Duration::from_secs(5),
+            max_links: 4096,
+            idle: Idle::Block,
+            resolver: Arc::new(|address| Ok(address.to_socket_addrs()?.collect())),
+        }
+    }
+
+    /// Accepts links on `HOST:PORT`, where port 0 means any that is free. It may be repeated.
+    pub fn listen(mut self, address: impl ToString) -> Self {
+        self.listen.push(address.to_string());
+        self
+    }
+
+    /// Keeps a link to `HOST:PORT`, redialling whenever it is down. It may be repeated.
+    ///
+    /// Which end dials has no bearing on which way ops flow.
+    pub fn connect(mut self, address: impl ToString) -> Self {
+        self.connect.push(address.to_string());
+        self
+    }
+
+    /// Links only with nodes that give the same cluster name, which is `default` unless set.
+    pub fn cluster(mut self, name: &str) -> Self {
+        self.cluster = name.into();
+        self
+    }
+
+    /// Sets the silence after which a link is dropped: 5 s by default, from 50 ms to a day.
+    ///
+    /// It also limits a handshake and a name lookup. Heartbeats go five times as often.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = timeout;
+        self
+    }
+
+    /// Sets the number of links beyond which connections are turned away: 4,096 by default.
+    pub fn max_links(mut self, links: usize) -> Self {
+        self.max_links = links;
+        self
+    }
+
+    /// Sets what the loop does when it has no work.
+    pub fn idle(mut self, idle: Idle) -> Self {
+        self.idle = idle;
+        self
+    }
+
+    /// Replaces the system's resolver for the addresses that are dialled.
+    ///
+    /// It is given `HOST:PORT` before each round of dialling, on a thread of its own.
+    pub fn resolver(
+        mut self,
+        resolve: impl Fn(&str) -> io::Result<Vec<SocketAddr>> + Send + Sync + 'static,
+    ) -> Self {
+        self.resolver = Arc::new(resolve);
+        self
+    }
+
+    /// Starts the node on a thread of its own.
+    ///
+    /// # Errors
+    /// If a name, an address or a setting is not valid, or an address cannot be listened on.
+    pub fn spawn(self) -> Result<Node, Error> {
+        let (mut node, parts) = self.assemble()?;
+        let thread = std::thread::Builder::new().name("oncewire-loop".into());
+        node.thread = Some(thread.spawn(move || Driver::new(parts).run())?);
+        Ok(node)
+    }
+
+    /// Makes a node that works only while this thread calls [`Driver::poll`].
+    ///
+    /// # Errors
+    /// As for [`spawn`](Self::spawn).
+    pub fn build(self) -> Result<(Node, Driver), Error> {
+        self.assemble().map(|(node, parts)| (node, Driver::new(parts)))
+    }
+
+    fn assemble(self) -> Result<(Node, Parts), Error> {
+        let (name, cluster) = (Name::new(&self.name)?, Name::new(&self.cluster)?);
+        if !(Duration::from_millis(50)..=Duration::from_secs(86_400)).contains(&self.timeout) {
+            let timeout = self.timeout;
+            return Err(Error::Setting(format!(
+                "a timeout of {timeout:?} is not possible: choose from 50 ms to a day"
+            )));
+        }
+        let poll = mio::Poll::new()?;
+        let waker = mio::Waker::new(poll.registry(), tcp::WAKER)?;
+        let bell = Doorbell::new(move || waker.wake().expect("an eventfd can be written"));
+        let mut rng = fastrand::Rng::with_seed(random_seed());
+        let (membership, commands) = Membership::new(bell, rng.fork());
+        for address in &self.connect {
+            membership.send(Command::Connect(Address::parse(address)?))?;
+        }
+        let mut network = Tcp::new(poll.registry().try_clone()?, self.resolver, membership.clone());
+        let listening =
+            self.listen.iter().map(|address| network.listen(address)).collect::<Result<_, _>>()?;
+
+        let identity =
+            Identity { cluster, node: name.clone(), instance: rng.u64(..), timeout: self.timeout };
+        let settings = Settings { identity, max_links: self.max_links };
+        let event_loop = Loop::new(settings, Box::new(network), membership.clone(), commands);
+        let parts = Parts { event_loop, poll, idle: self.idle, membership: membership.clone() };
+        Ok((Node { name, listening, membership, thread: None }, parts))
+    }
+}
+
+/// The standard library seeds its hashers from the operating system.
+fn random_seed() -> u64 {
+    std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), ())
+}
+
+impl fmt::Debug for NodeBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { name, listen, connect, .. } = self;
+        f.debug_struct("NodeBuilder")
+            .field("name", name)
+            .field("listen", listen)
+            .field("connect", connect)
+            .finish_non_exhaustive()
+    }
+}

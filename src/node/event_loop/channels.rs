@@ -1,0 +1,169 @@
+//! The loop's side of channels: pairing them with a peer's, and their credit.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+
+use super::links::{Link, Links, Phase};
+use crate::node::channel::{Endpoint, MAX_CHANNELS, MAX_FRAME, PipeId, WINDOW};
+use crate::node::network::LinkKey;
+use crate::protocol::LinkError;
+use crate::wire::{FrameHeader, Message, Name};
+
+#[derive(Default)]
+pub(super) struct Channels {
+    /// A channel's index here is its stream number on every link.
+    endpoints: Vec<Arc<Endpoint>>,
+    links: BTreeMap<LinkKey, Pairings>,
+}
+
+/// The channels that one peer has opened.
+#[derive(Default)]
+struct Pairings {
+    /// Those that this node has too, the highest priority first.
+    pipes: Vec<Pipe>,
+    /// The others, each with the peer's stream number and the credit that it gave.
+    unpaired: BTreeMap<Name, (u32, u32)>,
+    /// Whether the last fill ran out of room before every pipe had its turn.
+    is_held_back: bool,
+}
+
+/// Any positive credit admits one frame, in either direction.
+struct Pipe {
+    endpoint: Arc<Endpoint>,
+    id: PipeId,
+    our_stream: u32,
+    their_stream: u32,
+    may_send: i64,
+    may_receive: i64,
+}
+
+impl Channels {
+    pub fn add(&mut self, endpoint: Arc<Endpoint>, links: &mut Links) {
+        self.endpoints.push(endpoint);
+        let stream = self.endpoints.len() - 1;
+        for key in links.select(|link| link.phase == Phase::Up && !link.origin.is_local()) {
+            self.announce(key, stream, links);
+            self.pair(key, stream, &links[key]);
+        }
+    }
+
+    pub fn link_up(&mut self, key: LinkKey, links: &mut Links) {
+        (0..self.endpoints.len()).for_each(|stream| self.announce(key, stream, links));
+    }
+
+    fn announce(&self, key: LinkKey, stream: usize, links: &mut Links) {
+        let channel = self.endpoints[stream].name.clone();
+        links.send(key, &Message::Open { stream: stream as u32, channel, credit: WINDOW as u32 });
+    }
+
+    pub fn link_down(&mut self, key: LinkKey) {
+        for pipe in self.links.remove(&key).unwrap_or_default().pipes {
+            pipe.endpoint.close_pipe(pipe.id);
+        }
+    }
+
+    pub fn handle_open(
+        &mut self,
+        key: LinkKey,
+        stream: u32,
+        channel: Name,
+        credit: u32,
+        links: &Links,
+    ) -> Result<(), LinkError> {
+        let pairings = self.links.entry(key).or_default();
+        if pairings.pipes.len() + pairings.unpaired.len() >= MAX_CHANNELS {
+            return Err(LinkError::Violation("it opened too many channels"));
+        }
+        let ours = self.endpoints.iter().position(|endpoint| endpoint.name == channel);
+        pairings.unpaired.insert(channel, (stream, credit));
+        ours.into_iter().for_each(|ours| self.pair(key, ours, &links[key]));
+        Ok(())
+    }
+
+    fn pair(&mut self, key: LinkKey, ours: usize, link: &Link) {
+        let endpoint = self.endpoints[ours].clone();
+        if let (Some(pairings), Some(peer)) = (self.links.get_mut(&key), &link.session.peer)
+            && let Some((their_stream, credit)) = pairings.unpaired.remove(&endpoint.name)
+        {
+            let id = endpoint.open_pipe(key, peer.node.clone());
+            let (our_stream, may_send, may_receive) = (ours as u32, credit.into(), WINDOW as i64);
+            pairings.pipes.push(Pipe {
+                endpoint,
+                id,
+                our_stream,
+                their_stream,
+                may_send,
+                may_receive,
+            });
+            pairings.pipes.sort_by_key(|pipe| Reverse(pipe.endpoint.priority));
+        }
+    }
+
+    fn pipes_mut(&mut self, key: LinkKey) -> impl Iterator<Item = &mut Pipe> {
+        self.links.get_mut(&key).into_iter().flat_map(|pairings| &mut pairings.pipes)
+    }
+
+    pub fn handle_grant(&mut self, key: LinkKey, stream: u32, credit: u32, links: &mut Links) {
+        if let Some(pipe) = self.pipes_mut(key).find(|pipe| pipe.their_stream == stream) {
+            pipe.may_send = pipe.may_send.saturating_add(credit.into());
+            links.want_write(key);
+        }
+    }
+
+    /// Decides on a frame by its header, before any memory is reserved for it.
+    pub fn admit(&self, key: LinkKey, header: &FrameHeader) -> Result<(), LinkError> {
+        let mut pipes = self.links.get(&key).into_iter().flat_map(|pairings| &pairings.pipes);
+        if header.body_len() <= MAX_FRAME
+            && pipes.any(|pipe| pipe.our_stream == header.stream() && pipe.may_receive > 0)
+        {
+            return Ok(());
+        }
+        Err(LinkError::Violation("it sent more on a channel than it had credit for"))
+    }
+
+    pub fn handle_frame(
+        &mut self,
+        key: LinkKey,
+        header: &FrameHeader,
+        body: &[u8],
+    ) -> Result<(), LinkError> {
+        if let Some(pipe) = self.pipes_mut(key).find(|pipe| pipe.our_stream == header.stream()) {
+            pipe.may_receive -= pipe.endpoint.deliver(pipe.id, body)? as i64;
+        }
+        Ok(())
+    }
+
+    /// Sends the grants of the channels with these priorities, and their messages while there is room.
+    pub fn fill(
+        &mut self,
+        key: LinkKey,
+        link: &mut Link,
+        priorities: RangeInclusive<i8>,
+        room: &mut isize,
+    ) {
+        let Some(pairings) = self.links.get_mut(&key) else { return };
+        for pipe in
+            pairings.pipes.iter_mut().filter(|pipe| priorities.contains(&pipe.endpoint.priority))
+        {
+            if let Some(credit) = pipe.endpoint.take_credit(pipe.id) {
+                pipe.may_receive += credit as i64;
+                link.outbox
+                    .control(&Message::Grant { stream: pipe.our_stream, credit: credit as u32 });
+            }
+            if pipe.may_send > 0 && *room > 0 {
+                let cost = pipe
+                    .endpoint
+                    .drain(pipe.id, |body| link.outbox.channel(pipe.their_stream, body));
+                pipe.may_send -= cost as i64;
+                *room -= cost as isize;
+            }
+        }
+        pairings.is_held_back = *room <= 0;
+    }
+
+    pub fn is_held_back(&self, key: LinkKey) -> bool {
+        self.links.get(&key).is_some_and(|pairings| pairings.is_held_back)
+    }
+}

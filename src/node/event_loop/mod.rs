@@ -1,0 +1,228 @@
+//! The loop itself, as a function of readiness and time.
+//!
+//! A step obeys commands, minds the timers, reads, commits inline, and writes, in that order, so a
+//! reply and the report of what caused it leave in one write.
+
+mod channels;
+mod dialers;
+mod lifecycle;
+mod links;
+mod serving;
+mod taking;
+mod transfer;
+
+use std::mem;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use crossbeam_channel::Receiver;
+
+use self::channels::Channels;
+use self::dialers::Dialers;
+use self::links::{Links, Origin, Phase};
+use self::serving::Serving;
+use self::taking::Taking;
+use super::membership::{Command, Membership};
+use super::network::{LinkKey, Network, Readiness};
+use crate::protocol::{Identity, Pool};
+use crate::time::{Now, earlier};
+
+/// How long a shutdown waits for consumers to end their commits and sync.
+const GRACE: Duration = Duration::from_secs(1);
+/// How long a link that is ending gets for its last bytes.
+const LINGER: Duration = Duration::from_millis(250);
+
+pub(crate) struct Settings {
+    pub identity: Identity,
+    pub max_links: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Life {
+    Running,
+    /// Consumers are stopping, until this time at most.
+    Stopping(Instant),
+    /// Links send what they can and say goodbye, until this time at most.
+    Leaving(Instant),
+    Over,
+}
+
+pub(crate) struct Loop {
+    settings: Settings,
+    network: Box<dyn Network>,
+    membership: Membership,
+    commands: Receiver<Command>,
+    pool: Arc<Pool>,
+    life: Life,
+    links: Links,
+    dialers: Dialers,
+    serving: Serving,
+    taking: Taking,
+    channels: Channels,
+    may_accept: bool,
+    /// When to look at the timers of links and diallers.
+    sweep_at: Option<Instant>,
+}
+
+impl Loop {
+    pub fn new(
+        settings: Settings,
+        network: Box<dyn Network>,
+        membership: Membership,
+        commands: Receiver<Command>,
+    ) -> Self {
+        let events = membership.events();
+        Self {
+            dialers: Dialers::new(settings.identity.timeout, membership.rng(), events.clone()),
+            serving: Serving::new(events.clone()),
+            taking: Taking::new(events.clone()),
+            settings,
+            network,
+            membership,
+            commands,
+            pool: Arc::default(),
+            life: Life::Running,
+            links: Links::default(),
+            channels: Channels::default(),
+            may_accept: false,
+            sweep_at: None,
+        }
+    }
+
+    pub fn handle_readiness(&mut self, key: LinkKey, readiness: Readiness) {
+        self.links.handle_readiness(key, readiness);
+    }
+
+    /// Notes that a listener is ready.
+    pub fn handle_connection(&mut self) {
+        self.may_accept = true;
+    }
+
+    /// Whether a step would have work, leaving aside timers and new readiness.
+    pub fn is_due(&self) -> bool {
+        self.links.waiting() != (0, 0)
+            || self.may_accept
+            || !self.commands.is_empty()
+            || self.serving.is_due()
+            || self.taking.is_due()
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        let ending = match self.life {
+            Life::Stopping(until) | Life::Leaving(until) => Some(until),
+            Life::Running | Life::Over => None,
+        };
+        earlier(earlier(self.sweep_at, self.taking.deadline()), ending)
+    }
+
+    pub fn is_over(&self) -> bool {
+        self.life == Life::Over
+    }
+
+    /// Gives each link one turn. Returns whether the application may find something changed.
+    pub fn step(&mut self, now: Now) -> bool {
+        let mut is_eventful = false;
+        while !self.commands.is_empty()
+            && let Ok(command) = self.commands.try_recv()
+        {
+            self.obey(command, now);
+            is_eventful = true;
+        }
+        if self.sweep_at.take_if(|&mut at| now.instant >= at).is_some() {
+            self.sweep(now);
+            is_eventful = true;
+        }
+        if mem::take(&mut self.may_accept) {
+            self.accept(now);
+        }
+        for _ in 0..self.links.waiting().0 {
+            let Some(key) = self.links.next_read() else { break };
+            self.read(key, now);
+            is_eventful = true;
+        }
+        is_eventful |= self.taking.poll(&mut self.links, now.instant);
+        is_eventful |= self.serving.poll(&mut self.links);
+        for _ in 0..self.links.waiting().1 {
+            let Some(key) = self.links.next_write() else { break };
+            self.write(key, now);
+        }
+        self.wind_down(now);
+        is_eventful
+    }
+
+    fn obey(&mut self, command: Command, now: Now) {
+        match command {
+            Command::Write(key) => self.links.want_write(key),
+            Command::RemoveProducer { name, _done } => self.serving.remove(&name, &mut self.links),
+            Command::Shutdown => self.shut_down(now),
+            _ if self.life != Life::Running => {}
+            Command::Connect(address) => {
+                self.dialers.add(address, now.instant);
+                self.sweep_by(now.instant);
+            }
+            Command::Disconnect(address) => {
+                let origin = self.dialers.remove(&address).map(Origin::Dialled);
+                for key in self.links.select(|link| Some(link.origin) == origin) {
+                    self.leave(
+                        key,
+                        format!("node {:?} no longer dials {address}", self.settings.identity.node),
+                        now,
+                    );
+                }
+            }
+            Command::Attach(stream) => {
+                let address = stream
+                    .peer_addr()
+                    .map_or_else(|_| "an attached stream".into(), |from| from.to_string());
+                let socket = self.network.adopt(stream);
+                self.open(socket, Origin::Attached, address, now);
+            }
+            Command::Resolved { dial, found } => {
+                self.dialers.resolved(dial, found, now.instant);
+                self.sweep_by(now.instant);
+            }
+            Command::AddProducer(log) => {
+                self.serving.add(log, &mut self.links);
+                self.link_locally(now);
+            }
+            Command::AddConsumer(scheduler) => {
+                self.taking.add(scheduler, &mut self.links, now.instant);
+                self.link_locally(now);
+            }
+            Command::AddChannel(endpoint) => self.channels.add(endpoint, &mut self.links),
+        }
+    }
+
+    fn sweep_by(&mut self, deadline: Instant) {
+        self.sweep_at = earlier(self.sweep_at, Some(deadline));
+    }
+
+    pub fn shut_down(&mut self, now: Now) {
+        if self.life == Life::Running {
+            self.life = Life::Stopping(now.instant + GRACE);
+            self.network.stop_listening();
+            self.dialers.clear();
+            self.taking.stop_all();
+            self.wind_down(now);
+        }
+    }
+
+    fn wind_down(&mut self, now: Now) {
+        if matches!(self.life, Life::Stopping(until) if self.taking.is_empty() || now.instant >= until)
+        {
+            self.life = Life::Leaving(now.instant + LINGER);
+            for key in self.links.select(|_| true) {
+                match self.links[key].phase {
+                    Phase::Greeting => self.links.remove(key),
+                    Phase::Up | Phase::Leaving(_) => self.links.want_write(key),
+                }
+            }
+        }
+        if matches!(self.life, Life::Leaving(until) if self.links.len() == 0 || now.instant >= until)
+        {
+            self.life = Life::Over;
+            self.links.select(|_| true).into_iter().for_each(|key| self.leave_now(key, now));
+            self.membership.close();
+        }
+    }
+}

@@ -1,0 +1,202 @@
+//! What belongs to a node, and how other threads tell its loop of changes.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::mem;
+use std::net::{SocketAddr, TcpStream};
+use std::sync::Arc;
+use std::thread::JoinHandle;
+use std::time::Instant;
+
+use crossbeam_channel::{Receiver, Sender};
+use crossbeam_utils::sync::Parker;
+use parking_lot::{Mutex, MutexGuard};
+
+use super::Peer;
+use super::channel::{Channel, Endpoint, MAX_CHANNELS};
+use super::network::{Address, LinkKey};
+use crate::consume::{MAX_PRODUCERS, Scheduler};
+use crate::doorbell::Doorbell;
+use crate::error::Error;
+use crate::event::Events;
+use crate::patience::NoBlocking;
+use crate::ring::{Log, Ring, Stopped, Writer};
+use crate::time::Now;
+use crate::wire::Name;
+
+/// A request to the loop.
+pub(crate) enum Command {
+    Connect(Address),
+    Disconnect(Address),
+    Attach(TcpStream),
+    Resolved {
+        dial: u32,
+        found: io::Result<Vec<SocketAddr>>,
+    },
+    AddProducer(Arc<Log>),
+    /// `_done` is dropped once the loop holds nothing of the ring.
+    RemoveProducer {
+        name: Name,
+        _done: Sender<()>,
+    },
+    AddConsumer(Arc<Scheduler>),
+    AddChannel(Arc<Endpoint>),
+    /// A channel has something to send on this link.
+    Write(LinkKey),
+    Shutdown,
+}
+
+/// A handle on a node's shared state. It does not keep the node running.
+#[derive(Clone)]
+pub(crate) struct Membership(Arc<Shared>);
+
+struct Shared {
+    commands: Sender<Command>,
+    bell: Arc<Doorbell>,
+    events: Events,
+    peers: Mutex<BTreeMap<LinkKey, Peer>>,
+    rng: Mutex<fastrand::Rng>,
+    /// `None` once the node has shut down.
+    members: Mutex<Option<Members>>,
+}
+
+#[derive(Default)]
+struct Members {
+    producers: BTreeMap<Name, OpenRing>,
+    consumers: BTreeMap<Name, Arc<Scheduler>>,
+    channels: BTreeMap<Name, Arc<Endpoint>>,
+}
+
+/// Dropping it refuses further appends, and waits for the last sync.
+struct OpenRing {
+    log: Arc<Log>,
+    syncer: Option<JoinHandle<()>>,
+}
+
+impl Drop for OpenRing {
+    fn drop(&mut self) {
+        self.log.stop(Stopped::Closed);
+        let _ = self.syncer.take().map(JoinHandle::join);
+    }
+}
+
+impl Membership {
+    pub fn new(bell: Doorbell, rng: fastrand::Rng) -> (Self, Receiver<Command>) {
+        let (commands, receiver) = crossbeam_channel::unbounded();
+        let shared = Shared {
+            commands,
+            bell: Arc::new(bell),
+            events: Events::new(),
+            peers: Mutex::default(),
+            rng: Mutex::new(rng),
+            members: Mutex::new(Some(Members::default())),
+        };
+        (Self(Arc::new(shared)), receiver)
+    }
+
+    pub fn bell(&self) -> &Arc<Doorbell> {
+        &self.0.bell
+    }
+
+    pub fn events(&self) -> &Events {
+        &self.0.events
+    }
+
+    pub fn peers(&self) -> MutexGuard<'_, BTreeMap<LinkKey, Peer>> {
+        self.0.peers.lock()
+    }
+
+    /// A generator of its own, which follows from the node's seed.
+    pub fn rng(&self) -> fastrand::Rng {
+        self.0.rng.lock().fork()
+    }
+
+    pub fn send(&self, command: Command) -> Result<(), Error> {
+        self.0.commands.send(command).map_err(|_| Error::Closed)?;
+        self.0.bell.ring();
+        Ok(())
+    }
+
+    pub fn add_producer(&self, name: Name, ring: Ring) -> Result<Writer, Error> {
+        let mut members = self.0.members.lock();
+        let producers = &mut members.as_mut().ok_or(Error::Closed)?.producers;
+        vacancy(producers, "producer", &name, MAX_PRODUCERS)?;
+        let (parker, now) = (Parker::new(), Now::read());
+        let unparker = parker.unparker().clone();
+        let syncer_bell = Doorbell::new(move || unparker.unpark());
+        let (writer, mut syncer) =
+            ring.start(name.clone(), self.0.bell.clone(), syncer_bell, now)?;
+        // The epoch record, and all before it, must be on disk before anything is sent.
+        syncer.as_mut().map_or(Ok(()), |syncer| syncer.flush(now.instant))?;
+        let syncer = syncer.map(|syncer| syncer.spawn(parker)).transpose()?;
+        producers.insert(name, OpenRing { log: writer.log.clone(), syncer });
+        self.send(Command::AddProducer(writer.log.clone())).map(|()| writer)
+    }
+
+    pub fn remove_producer(&self, log: &Log) {
+        let (done, is_done) = crossbeam_channel::bounded(0);
+        let mut members = self.0.members.lock();
+        drop(members.as_mut().and_then(|members| members.producers.remove(&log.producer)));
+        let _ = self.send(Command::RemoveProducer { name: log.producer.clone(), _done: done });
+        drop(members);
+        if !NoBlocking::applies() {
+            let _ = is_done.recv();
+        }
+    }
+
+    pub fn add_consumer(&self, scheduler: &Arc<Scheduler>) -> Result<(), Error> {
+        let mut members = self.0.members.lock();
+        let consumers = &mut members.as_mut().ok_or(Error::Closed)?.consumers;
+        vacancy(consumers, "consumer", &scheduler.name, usize::MAX)?;
+        consumers.insert(scheduler.name.clone(), scheduler.clone());
+        self.send(Command::AddConsumer(scheduler.clone()))
+    }
+
+    /// Frees the name. The loop lets go of a consumer when it sees that it has stopped.
+    pub fn remove_consumer(&self, scheduler: &Scheduler) {
+        self.0.members.lock().as_mut().map(|members| members.consumers.remove(&scheduler.name));
+    }
+
+    pub fn add_channel(&self, name: Name, priority: i8) -> Result<Channel, Error> {
+        let mut members = self.0.members.lock();
+        let channels = &mut members.as_mut().ok_or(Error::Closed)?.channels;
+        vacancy(channels, "channel", &name, MAX_CHANNELS)?;
+        let endpoint = Arc::new(Endpoint::new(name.clone(), priority, self.clone()));
+        channels.insert(name, endpoint.clone());
+        self.send(Command::AddChannel(endpoint.clone())).map(|()| Channel::new(endpoint))
+    }
+
+    /// Ends whatever the loop has left, including what it never heard of.
+    pub fn close(&self) {
+        let members = self.0.members.lock().take();
+        let Members { producers, consumers, channels } = members.unwrap_or_default();
+        for scheduler in consumers.values() {
+            scheduler.stop();
+            if scheduler.is_inline() {
+                scheduler.work(Instant::now());
+            }
+        }
+        channels.values().for_each(|endpoint| endpoint.close());
+        // All are told before any is waited for, so that they sync at the same time.
+        producers.values().for_each(|ring| ring.log.stop(Stopped::Closed));
+        drop(producers);
+        mem::take(&mut *self.peers());
+    }
+}
+
+fn vacancy<T>(
+    members: &BTreeMap<Name, T>,
+    kind: &'static str,
+    name: &Name,
+    limit: usize,
+) -> Result<(), Error> {
+    if members.contains_key(name) {
+        return Err(Error::Taken { kind, name: name.to_string() });
+    }
+    if members.len() >= limit {
+        return Err(Error::Setting(format!(
+            "a node has at most {limit} {kind}s: use another node"
+        )));
+    }
+    Ok(())
+}

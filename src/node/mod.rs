@@ -1,0 +1,155 @@
+//! A node: one event loop that joins links, producers and consumers.
+//!
+//! `event_loop` is a `step(now)` function over the traits in `network`. `driver` waits for it with
+//! mio, and the rest of this module is how the application's threads reach it.
+
+mod builder;
+mod channel;
+mod driver;
+mod event_loop;
+mod membership;
+mod network;
+mod tcp;
+
+use std::fmt;
+use std::net::{SocketAddr, TcpStream};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+pub use self::builder::NodeBuilder;
+pub use self::channel::{Channel, ChannelError, ChannelSender, Received};
+pub use self::driver::{Driver, Idle};
+use self::membership::Command;
+pub(crate) use self::membership::Membership;
+use self::network::Address;
+use crate::consume::ConsumerBuilder;
+use crate::error::Error;
+use crate::event::Event;
+use crate::produce::Producer;
+use crate::ring::Ring;
+use crate::wire::Name;
+
+/// One event loop, with its links, its producers and its consumers.
+///
+/// Dropping it shuts it down. Consumers get a second to end their commits and sync, links a
+/// quarter of a second to send what they can, and then the rings are synced. It waits for no
+/// absent peer: what is undelivered stays in its ring.
+pub struct Node {
+    name: Name,
+    listening: Vec<SocketAddr>,
+    membership: Membership,
+    thread: Option<JoinHandle<()>>,
+}
+
+/// A node at the other end of a link.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Peer {
+    /// Its name.
+    pub name: String,
+    /// The address that was dialled, or that it came from.
+    pub address: String,
+    /// The round trip of the last heartbeat, queueing included.
+    pub round_trip: Option<Duration>,
+    /// How far its wall clock is ahead of this host's, in microseconds.
+    pub clock_offset_us: Option<i64>,
+}
+
+impl Node {
+    /// Begins a node. No two nodes that link with one peer may have the same name.
+    pub fn builder(name: &str) -> NodeBuilder {
+        NodeBuilder::new(name)
+    }
+
+    /// Its name.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The addresses on which it listens, with the real port where 0 was asked for.
+    pub fn local_addrs(&self) -> &[SocketAddr] {
+        &self.listening
+    }
+
+    /// Opens a new epoch of a producer in `ring`, and offers it to every peer.
+    ///
+    /// A ring on disk is synced once before this returns.
+    ///
+    /// # Errors
+    /// If the name is not valid or is taken, or the ring is another producer's or cannot be synced.
+    pub fn producer(&self, name: &str, ring: Ring) -> Result<Producer, Error> {
+        let writer = self.membership.add_producer(Name::new(name)?, ring)?;
+        Ok(Producer::new(writer, self.membership.clone()))
+    }
+
+    /// Begins a consumer. Producers know it by its name, so keep that with its sink.
+    pub fn consumer(&self, name: &str) -> ConsumerBuilder {
+        ConsumerBuilder::new(self.membership.clone(), name)
+    }
+
+    /// Opens a channel, for as long as the node lives, with each peer that opens one of this name.
+    ///
+    /// On a busy link a higher `priority` goes first. Batches of ops come just after priority 0.
+    ///
+    /// # Errors
+    /// If the name is not valid or is taken, or the node has 256 channels.
+    pub fn channel(&self, name: &str, priority: i8) -> Result<Channel, Error> {
+        self.membership.add_channel(Name::new(name)?, priority)
+    }
+
+    /// Keeps a link to `address` from now on, redialling whenever it is down.
+    ///
+    /// # Errors
+    /// If the text is not of the form `HOST:PORT`.
+    pub fn connect(&self, address: impl ToString) -> Result<(), Error> {
+        self.membership.send(Command::Connect(Address::parse(&address.to_string())?))
+    }
+
+    /// Ends the link to an address that was given to `connect`, and stops dialling it.
+    ///
+    /// # Errors
+    /// If the text is not of the form `HOST:PORT`.
+    pub fn disconnect(&self, address: impl ToString) -> Result<(), Error> {
+        self.membership.send(Command::Disconnect(Address::parse(&address.to_string())?))
+    }
+
+    /// Makes a link of a connection whose other end is attached to, or was accepted by, a node.
+    ///
+    /// It is not redialled.
+    ///
+    /// # Errors
+    /// If the node has shut down.
+    pub fn attach(&self, stream: TcpStream) -> Result<(), Error> {
+        self.membership.send(Command::Attach(stream))
+    }
+
+    /// The peers with which a link is up, once for each link.
+    pub fn peers(&self) -> Vec<Peer> {
+        self.membership.peers().values().cloned().collect()
+    }
+
+    /// Takes the oldest event, waiting up to `timeout` for one. The latest 1,024 are kept.
+    pub fn next_event(&self, timeout: Duration) -> Option<Event> {
+        self.membership.events().next(timeout)
+    }
+}
+
+impl Drop for Node {
+    fn drop(&mut self) {
+        let _ = self.membership.send(Command::Shutdown);
+        if let Some(looping) =
+            self.thread.take().filter(|looping| looping.thread().id() != thread::current().id())
+        {
+            let _ = looping.join();
+        }
+    }
+}
+
+impl fmt::Debug for Node {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Node")
+            .field("name", &self.name)
+            .field("listening", &self.listening)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,206 @@
+//! The application's end of a producer: appending, and waiting for consumers.
+
+mod wait;
+
+use std::fmt;
+use std::io;
+use std::time::Duration;
+
+pub use self::wait::{Registered, Until};
+use crate::error::WaitError;
+use crate::node::Membership;
+use crate::ring::{AppendError, Stopped, Writer};
+use crate::wire::record::Kind;
+use crate::wire::{Draft, Seq, encode_group, group_len};
+
+/// A named sequence of ops, numbered from 1, with one writer.
+///
+/// An append returns once the op is in the ring. It waits for no sync and no peer, only for room.
+/// Dropping the handle leaves the node serving what was appended; [`close`](Self::close) ends that.
+pub struct Producer {
+    writer: Writer,
+    timeout: Option<Duration>,
+    membership: Membership,
+}
+
+impl Producer {
+    pub(crate) fn new(writer: Writer, membership: Membership) -> Self {
+        Self { writer, timeout: None, membership }
+    }
+
+    /// Appends one op: any bytes or string, or a [`Draft`] with a key and headers.
+    ///
+    /// # Errors
+    /// If the op is too large, the producer has stopped, or the ring is full and stays so for
+    /// longer than [`set_timeout`](Self::set_timeout) allows. Nothing is appended then.
+    #[inline]
+    pub fn append<'a>(&mut self, op: impl Into<Draft<'a>>) -> Result<Seq, AppendError> {
+        self.append_one(op.into(), self.timeout)
+    }
+
+    /// As [`append`](Self::append), but returns [`AppendError::Full`] instead of waiting.
+    #[inline]
+    pub fn try_append<'a>(&mut self, op: impl Into<Draft<'a>>) -> Result<Seq, AppendError> {
+        self.append_one(op.into(), Some(Duration::ZERO))
+    }
+
+    /// As [`append`](Self::append), but waits for room for at most `timeout`.
+    #[inline]
+    pub fn append_timeout<'a>(
+        &mut self,
+        op: impl Into<Draft<'a>>,
+        timeout: Duration,
+    ) -> Result<Seq, AppendError> {
+        self.append_one(op.into(), Some(timeout))
+    }
+
+    /// Appends ops as one record, which survives a crash and is committed whole or not at all.
+    ///
+    /// Returns the seq of the last. The iterator is run twice, first to measure the ops.
+    ///
+    /// # Errors
+    /// As for [`append`](Self::append); the limit on size applies to the whole group.
+    #[inline]
+    pub fn append_group<'a, I>(&mut self, ops: I) -> Result<Seq, AppendError>
+    where
+        I: IntoIterator<Item: Into<Draft<'a>>, IntoIter: Clone>,
+    {
+        self.append_record(ops.into_iter().map(Into::into), self.timeout)
+    }
+
+    /// Serialises one op straight into the ring.
+    ///
+    /// `encode` is given `max_len` bytes, which hold leftovers, and returns how many it has written.
+    ///
+    /// ```
+    /// # use std::io::Write;
+    /// # let node = oncewire::Node::builder("shop").spawn()?;
+    /// # let mut orders = node.producer("orders", oncewire::Ring::memory(1 << 20)?)?;
+    /// orders.append_with(64, |mut out| {
+    ///     write!(out, "{} teas", 2)?;
+    ///     Ok(64 - out.len())
+    /// })?;
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
+    /// # Errors
+    /// As for [`append`](Self::append), and if `encode` fails.
+    #[inline]
+    pub fn append_with(
+        &mut self,
+        max_len: usize,
+        encode: impl FnOnce(&mut [u8]) -> io::Result<usize>,
+    ) -> Result<Seq, AppendError> {
+        self.writer.append(Kind::Plain, max_len, self.timeout, |body| match encode(body) {
+            Ok(len) if len <= max_len => Ok((len, 1)),
+            Ok(_) => Err(overrun("the encoder claims more bytes than it was given")),
+            Err(error) => Err(AppendError::Encode(error)),
+        })
+    }
+
+    #[inline]
+    fn append_one(&mut self, op: Draft<'_>, timeout: Option<Duration>) -> Result<Seq, AppendError> {
+        if !op.is_plain() {
+            return self.append_record(std::iter::once(op), timeout);
+        }
+        self.writer.append(Kind::Plain, op.payload.len(), timeout, |body| {
+            body.copy_from_slice(op.payload);
+            Ok((body.len(), 1))
+        })
+    }
+
+    #[inline]
+    fn append_record<'a>(
+        &mut self,
+        ops: impl Iterator<Item = Draft<'a>> + Clone,
+        timeout: Option<Duration>,
+    ) -> Result<Seq, AppendError> {
+        let len = group_len(ops.clone(), self.writer.max_body())?;
+        self.writer.append(Kind::Group, len, timeout, |body| {
+            encode_group(ops, body).ok_or_else(|| overrun("the group grew after it was measured"))
+        })
+    }
+
+    /// Limits how long appends wait for room. `None`, the default, waits for as long as it takes.
+    pub fn set_timeout(&mut self, timeout: Option<Duration>) {
+        self.timeout = timeout;
+    }
+
+    /// Its name.
+    pub fn name(&self) -> &str {
+        &self.writer.log.producer
+    }
+
+    /// The last op ever appended, in this opening or an earlier one.
+    #[inline]
+    pub fn appended(&self) -> Seq {
+        self.writer.seq()
+    }
+
+    /// The largest payload that fits: [`MAX_RECORD`](crate::MAX_RECORD), or less in a small ring.
+    pub fn max_payload(&self) -> usize {
+        self.writer.max_body()
+    }
+
+    /// Waits until op `seq` has got so far at every registered consumer, and there is at least one.
+    ///
+    /// [`Duration::MAX`] never runs out, and [`Duration::ZERO`] only asks.
+    ///
+    /// # Errors
+    /// If the time runs out, the producer stops, or a consumer halts short of `seq`.
+    pub fn wait(&self, seq: Seq, until: Until, timeout: Duration) -> Result<(), WaitError> {
+        wait::wait(&self.writer, None, seq, until, timeout)
+    }
+
+    /// As [`wait`](Self::wait), but for these consumers only, whether or not they have come yet.
+    pub fn wait_for(
+        &self,
+        consumers: &[&str],
+        seq: Seq,
+        until: Until,
+        timeout: Duration,
+    ) -> Result<(), WaitError> {
+        wait::wait(&self.writer, Some(consumers), seq, until, timeout)
+    }
+
+    /// The consumers for which ops are kept, by name.
+    pub fn consumers(&self) -> Vec<Registered> {
+        wait::registered(&self.writer.log)
+    }
+
+    /// Stops keeping ops for a consumer, and returns whether it was registered.
+    ///
+    /// One that is subscribed goes on for as long as it keeps up. One that subscribes again is
+    /// registered anew. Either halts at a gap if its ops are gone.
+    pub fn forget(&self, consumer: &str) -> bool {
+        self.writer.log.forget(consumer)
+    }
+
+    /// Syncs the ring, takes the producer off its node, and lets go of the ring's directory.
+    ///
+    /// It waits for no consumer: what they lack is delivered when the ring is next opened.
+    ///
+    /// # Errors
+    /// If the ring could not be synced, or the producer had been superseded.
+    pub fn close(self) -> Result<(), Stopped> {
+        self.membership.remove_producer(&self.writer.log);
+        match self.writer.log.lock().stopped.clone() {
+            None | Some(Stopped::Closed) => Ok(()),
+            Some(failure) => Err(failure),
+        }
+    }
+}
+
+#[cold]
+fn overrun(what: &'static str) -> AppendError {
+    AppendError::Encode(io::Error::other(what))
+}
+
+impl fmt::Debug for Producer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Producer")
+            .field("name", &self.name())
+            .field("appended", &self.appended())
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,113 @@
+//! How far a producer's ops have got, and waiting for them to get further.
+
+use std::time::Duration;
+
+use crate::error::WaitError;
+use crate::patience::Patience;
+use crate::ring::{Log, Registration, Writer};
+use crate::wire::{Asked, Halt, Progress, Seq};
+
+/// The stages that an op passes, in order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Until {
+    /// On the producer's disk. A ring in memory has nothing to wait for.
+    Synced,
+    /// In the consumer's memory.
+    Received,
+    /// Committed to the consumer's sink.
+    Committed,
+    /// Committed, and the sink has been synced.
+    Durable,
+}
+
+/// What a producer knows of one of its consumers.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Registered {
+    /// The consumer's name.
+    pub name: String,
+    /// How far it had got at its last report.
+    pub progress: Progress,
+    /// Whether it is subscribed now.
+    pub linked: bool,
+    /// Why its commits are not going on, in its own words.
+    pub stall: Option<String>,
+    /// Why it has stopped for good.
+    pub halt: Option<Halt>,
+}
+
+pub(super) fn registered(log: &Log) -> Vec<Registered> {
+    let state = log.lock();
+    let describe = |name: &str, Registration { progress, linked, stall, halt }| Registered {
+        name: name.into(),
+        progress,
+        linked,
+        stall,
+        halt,
+    };
+    state.registry.consumers.iter().map(|(name, known)| describe(name, known.clone())).collect()
+}
+
+pub(super) fn wait(
+    writer: &Writer,
+    named: Option<&[&str]>,
+    seq: Seq,
+    until: Until,
+    timeout: Duration,
+) -> Result<(), WaitError> {
+    if seq > writer.seq() {
+        return Err(WaitError::NotAppended(seq));
+    }
+    let mut asked = Asked::default();
+    let stage: Option<fn(Progress) -> Seq> = match until {
+        Until::Synced => None,
+        Until::Received => {
+            asked.received = seq;
+            Some(|progress| progress.received.seq)
+        }
+        Until::Committed => {
+            asked.committed = seq;
+            Some(|progress| progress.committed.seq)
+        }
+        Until::Durable => {
+            asked.durable = seq;
+            Some(|progress| progress.durable.seq)
+        }
+    };
+    let (log, patience) = (&*writer.log, Patience::new(Some(timeout)));
+    let mut state = log.lock();
+    loop {
+        let consumers = &state.registry.consumers;
+        let is_done = match (stage, named) {
+            (None, _) => !log.is_on_disk() || state.synced.position.seq >= seq,
+            (Some(stage), None) => {
+                !consumers.is_empty() && all_reach(consumers.values().map(Some), stage, seq)?
+            }
+            (Some(stage), Some(names)) => {
+                all_reach(names.iter().map(|&name| consumers.get(name)), stage, seq)?
+            }
+        };
+        if is_done {
+            return Ok(());
+        }
+        if let Some(reason) = &state.stopped {
+            return Err(reason.clone().into());
+        }
+        log.ask(&mut state, asked);
+        patience.wait(&log.changed, &mut state)?;
+    }
+}
+
+/// Fails if one of them never will.
+fn all_reach<'a>(
+    mut consumers: impl Iterator<Item = Option<&'a Registration>>,
+    stage: fn(Progress) -> Seq,
+    seq: Seq,
+) -> Result<bool, Halt> {
+    consumers.try_fold(true, |all, known| match known {
+        Some(known) if stage(known.progress) >= seq => Ok(all),
+        Some(Registration { halt: Some(halt), .. }) => Err(halt.clone()),
+        _ => Ok(false),
+    })
+}

@@ -1,0 +1,41 @@
+//! Why a link ends.
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+/// Why a link went down, or never came up. No op is lost by it, and a dialler tries again.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum LinkError {
+    /// The connection ended without a word.
+    #[error("the peer closed the connection")]
+    Closed,
+    /// The peer ended or refused the link, and said why.
+    #[error("the peer said: {0}")]
+    ByPeer(String),
+    /// This node ended or refused the link.
+    #[error("{0}")]
+    ByUs(String),
+    /// Nothing arrived for this long, not even a heartbeat.
+    #[error("no sign of the peer for {0:.1?}")]
+    Silent(Duration),
+    /// Something else is at the other end.
+    #[error("the other end does not speak oncewire: check the address")]
+    NotOncewire,
+    /// Bytes were changed, lost or repeated on the way.
+    #[error("{0} failed its checksum")]
+    Corrupt(&'static str),
+    /// The peer broke a rule of the protocol.
+    #[error("the peer broke the protocol: {0}")]
+    Violation(&'static str),
+    /// The operating system or the resolver reported a failure.
+    #[error(transparent)]
+    Io(Arc<io::Error>),
+}
+
+impl From<io::Error> for LinkError {
+    fn from(error: io::Error) -> Self {
+        Self::Io(Arc::new(error))
+    }
+}

@@ -1,0 +1,77 @@
+//! The consumer's end of a subscription: what it accepts, and what it reports.
+
+use zerocopy::FromBytes;
+
+use super::{Chunk, LinkError, charge};
+use crate::wire::record::{HEADER_LEN, intact_prefix};
+use crate::wire::{BatchHeader, FrameHeader, MAX_RECORD, Position, Progress, Report};
+
+pub(crate) struct Intake {
+    expected: Position,
+    /// Granted and not yet used. Any positive credit admits one batch.
+    credit: i64,
+    reported: Report,
+}
+
+/// Records that are intact, and that follow those before them.
+pub(crate) struct Checked {
+    pub records: Chunk,
+    pub from: Position,
+    pub to: Position,
+    /// The credit that they took.
+    pub charge: usize,
+}
+
+impl Intake {
+    pub fn new(from: Position) -> Self {
+        Self { expected: from, credit: 0, reported: Report::default() }
+    }
+
+    /// Decides on a batch by its header, before any memory is reserved for it.
+    pub fn admit(&self, header: &FrameHeader) -> Result<(), LinkError> {
+        if header.body_len() > BatchHeader::LEN + HEADER_LEN + MAX_RECORD {
+            return Err(LinkError::Violation("it sent a batch that is too large"));
+        }
+        if self.credit <= 0 {
+            return Err(LinkError::Violation("it sent a batch without credit"));
+        }
+        Ok(())
+    }
+
+    pub fn check(&mut self, header: &FrameHeader, body: Chunk) -> Result<Checked, LinkError> {
+        let (batch, records) = BatchHeader::ref_from_prefix(&body)
+            .ok()
+            .filter(|_| header.covers(&body[..BatchHeader::LEN]))
+            .ok_or(LinkError::Corrupt("a batch's header"))?;
+        let [from, to] = batch.span();
+        if from != self.expected || to <= from {
+            return Err(LinkError::Violation("it sent a batch out of order"));
+        }
+        if intact_prefix(records, from) != (records.len(), to) {
+            return Err(LinkError::Corrupt("a record"));
+        }
+        let (charge, len) = (charge(records.len()), body.len());
+        self.credit -= charge as i64;
+        self.expected = to;
+        Ok(Checked { records: body.narrow(BatchHeader::LEN..len), from, to, charge })
+    }
+
+    /// A report, if there is news. `room` is the consumer's window less the batches that it holds.
+    pub fn poll_report(
+        &mut self,
+        progress: Progress,
+        room: i64,
+        stall: Option<&str>,
+    ) -> Option<Report> {
+        let credit = (room - self.credit).clamp(0, u32::MAX.into());
+        if credit == 0
+            && progress == self.reported.progress
+            && stall == self.reported.stall.as_deref()
+        {
+            return None;
+        }
+        self.credit += credit;
+        self.reported = Report { progress, credit: credit as u32, stall: stall.map(String::from) };
+        Some(self.reported.clone())
+    }
+}

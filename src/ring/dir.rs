@@ -1,0 +1,118 @@
+//! A ring's directory: its two files, their lock and their allocation.
+//!
+//! Appends go to `mapped`, which outlives the process but is never synced, because each sync of a
+//! mapping makes the next lap fault on every page. The syncer copies from there to `synced`.
+//!
+//! `synced` gets its name last, so a directory without it holds no ops, whatever else is there.
+
+use std::fs::{self, File, OpenOptions, TryLockError};
+use std::io::{self, Read};
+use std::path::Path;
+
+use rustix::fs::{FallocateFlags, fallocate};
+
+use super::disk::Disk;
+use super::header::{self, BadLabel, Header, RECORDS_AT};
+use super::map::Mapping;
+use super::{MAX_CAPACITY, MIN_CAPACITY, RingError};
+
+const MAPPED: &str = "ring.mapped";
+pub(super) const SYNCED: &str = "ring.synced";
+const UNFINISHED: &str = "ring.new";
+
+/// Locks the ring in `dir`, after making one of `capacity` bytes if there is none.
+pub(super) fn open(dir: &Path, capacity: u64) -> Result<(Mapping, File), RingError> {
+    let failed = |capacity| move |error| explain(dir, capacity, error);
+    create_dir(dir).map_err(failed(capacity))?;
+    let mapped = options().create(true).open(dir.join(MAPPED)).map_err(failed(capacity))?;
+    match mapped.try_lock() {
+        Ok(()) => {}
+        Err(TryLockError::WouldBlock) => return Err(RingError::Locked(dir.into())),
+        Err(TryLockError::Error(error)) => return Err(failed(capacity)(error)),
+    }
+
+    let path = dir.join(SYNCED);
+    let unreadable = |reason| RingError::Unreadable { path: path.clone(), reason };
+    if !path.try_exists().map_err(failed(capacity))? {
+        if !is_blank(&mapped).map_err(failed(capacity))? {
+            return Err(unreadable("it is missing, though the ring has been used"));
+        }
+        create(dir, &mapped, capacity).map_err(|error| {
+            // Give back what was allocated, so that a ring that is too large fills no disk.
+            let _ = fs::remove_file(dir.join(UNFINISHED));
+            let _ = mapped.set_len(0);
+            failed(capacity)(error)
+        })?;
+    }
+
+    let synced = options().open(&path).map_err(failed(capacity))?;
+    let capacity = match header::decode_label(&front(&synced).map_err(failed(capacity))?) {
+        Ok(capacity) if (MIN_CAPACITY..=MAX_CAPACITY).contains(&capacity) => capacity,
+        Ok(_) | Err(BadLabel::Unreadable) => return Err(unreadable("its label is not a ring's")),
+        Err(BadLabel::Version(version)) => {
+            return Err(RingError::Version { dir: dir.into(), version });
+        }
+    };
+    if synced.metadata().map_err(failed(capacity))?.len() < RECORDS_AT + capacity {
+        return Err(unreadable("it has been cut short"));
+    }
+    // A copy of the directory may have holes, which a full disk would turn into SIGBUS.
+    allocate(&synced, RECORDS_AT + capacity).map_err(failed(capacity))?;
+    allocate(&mapped, capacity).map_err(failed(capacity))?;
+    Ok((Mapping::file(mapped, capacity as usize).map_err(failed(capacity))?, synced))
+}
+
+fn create(dir: &Path, mapped: &File, capacity: u64) -> io::Result<()> {
+    let space = rustix::fs::fstatvfs(mapped)?;
+    mapped.set_len(0)?;
+    let synced = options().create(true).truncate(true).open(dir.join(UNFINISHED))?;
+    // Refuse what is hopeless before allocating, which would starve other writers for a moment.
+    if space.f_blocks > 0 && space.f_blocks.saturating_mul(space.f_frsize) < 2 * capacity {
+        return Err(io::ErrorKind::StorageFull.into());
+    }
+    allocate(mapped, capacity)?;
+    allocate(&synced, RECORDS_AT + capacity)?;
+    synced.write_at(&header::encode_label(capacity), 0)?;
+    Header::default().write(&synced)?;
+    synced.sync_all()?;
+    fs::rename(dir.join(UNFINISHED), dir.join(SYNCED))?;
+    File::open(dir)?.sync_all()
+}
+
+/// Makes `dir` and its missing parents, durably.
+fn create_dir(dir: &Path) -> io::Result<()> {
+    let dir = std::path::absolute(dir)?;
+    let missing = dir.ancestors().take_while(|dir| !dir.exists()).count();
+    fs::create_dir_all(&dir)?;
+    dir.ancestors().skip(1).take(missing).try_for_each(|parent| File::open(parent)?.sync_all())
+}
+
+fn options() -> OpenOptions {
+    let mut options = File::options();
+    options.read(true).write(true);
+    options
+}
+
+fn allocate(file: &File, len: u64) -> io::Result<()> {
+    Ok(fallocate(file, FallocateFlags::empty(), 0, len)?)
+}
+
+/// The first bytes of a file that has just been opened.
+fn front(file: &File) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    file.take(64).read_to_end(&mut bytes)?;
+    Ok(bytes)
+}
+
+fn is_blank(file: &File) -> io::Result<bool> {
+    Ok(front(file)?.iter().all(|&byte| byte == 0))
+}
+
+pub(super) fn explain(dir: &Path, capacity: u64, error: io::Error) -> RingError {
+    match error.kind() {
+        io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => {
+            RingError::NoSpace { dir: dir.into(), needed: RECORDS_AT + 2 * capacity }
+        }
+        _ => RingError::Io { action: format!("open the ring in {dir:?}"), error },
+    }
+}

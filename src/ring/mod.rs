@@ -1,0 +1,190 @@
+//! The mapped log that holds a producer's ops, with its syncer and its recovery.
+//!
+//! Records lie in wire form between a tail and a head. Offsets only rise, records never wrap, and
+//! the head is never stored: `docs/architecture.md` has the argument for surviving a crash.
+
+mod dir;
+mod disk;
+mod error;
+mod header;
+mod index;
+mod log;
+mod map;
+mod recovery;
+mod registry;
+mod syncer;
+#[cfg(test)]
+mod tests;
+mod writer;
+
+use std::fmt;
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+
+use parking_lot::{Condvar, Mutex};
+
+use self::disk::Disk;
+pub use self::error::{AppendError, RingError, Stopped};
+use self::header::Header;
+pub(crate) use self::index::{Cursor, Span};
+use self::log::State;
+pub(crate) use self::log::{Log, Refusal};
+pub(crate) use self::map::Lease;
+use self::map::Mapping;
+use self::recovery::{Contents, Failure};
+pub(crate) use self::registry::{MAX_CONSUMERS, Registration};
+use self::registry::{Registry, RegistryFull};
+pub(crate) use self::syncer::Syncer;
+pub(crate) use self::writer::Writer;
+use crate::doorbell::Doorbell;
+use crate::time::Now;
+use crate::wire::{Asked, Epoch, Name, Opening, Seq};
+
+const MIN_CAPACITY: u64 = 4 << 10;
+const MAX_CAPACITY: u64 = 1 << 40;
+
+/// Where a producer's ops stay until every consumer has them durably.
+///
+/// Hand it to [`Node::producer`](crate::Node::producer). A record takes 16 bytes more than its
+/// payload, and when the ring is full, appends wait.
+pub struct Ring {
+    mapping: Mapping,
+    disk: Option<Box<dyn Disk>>,
+    header: Header,
+    contents: Contents,
+    registry: Registry,
+    capacity: u64,
+}
+
+impl Ring {
+    /// A ring of `capacity` bytes that ends with the process.
+    ///
+    /// Each one is a new history, so a consumer that followed an earlier one halts.
+    ///
+    /// # Errors
+    /// If `capacity` is not from 4 KiB to 1 TiB, or the memory cannot be had.
+    pub fn memory(capacity: u64) -> Result<Self, RingError> {
+        let mapping = Mapping::anonymous(checked(capacity)? as usize).map_err(|error| {
+            RingError::Io { action: format!("map a ring of {capacity} bytes"), error }
+        })?;
+        let (header, registry) = Default::default();
+        let contents = Contents::empty(Cursor::default(), capacity);
+        Ok(Self { mapping, disk: None, header, contents, registry, capacity })
+    }
+
+    /// Opens and recovers the ring in `dir`, or makes one of `capacity` bytes there.
+    ///
+    /// A ring keeps the capacity that it was made with, and takes twice that on disk.
+    ///
+    /// # Errors
+    /// If the ring is open elsewhere, the disk lacks space, or what was synced is damaged.
+    pub fn open(dir: impl AsRef<Path>, capacity: u64) -> Result<Self, RingError> {
+        let (mapping, synced) = dir::open(dir.as_ref(), checked(capacity)?)?;
+        Self::recover(dir.as_ref(), mapping, Box::new(synced))
+    }
+
+    fn recover(dir: &Path, mut mapping: Mapping, disk: Box<dyn Disk>) -> Result<Self, RingError> {
+        let capacity = mapping.bytes_mut().len() as u64;
+        let header = Header::read(&*disk).map_err(|error| dir::explain(dir, capacity, error))?;
+        let header = header.filter(Header::is_plausible).ok_or_else(|| RingError::Unreadable {
+            path: dir.join(dir::SYNCED),
+            reason: "both of its headers are damaged",
+        })?;
+        let contents = match Contents::recover(&header, &*disk, mapping.bytes_mut()) {
+            Ok(contents) => contents,
+            Err(Failure::Io(error)) => return Err(dir::explain(dir, capacity, error)),
+            Err(Failure::Damaged { first, last }) => {
+                return Err(RingError::Damaged { dir: dir.into(), first, last });
+            }
+        };
+        let registry = Registry::from_stored(header.consumers.clone());
+        Ok(Self { mapping, disk: Some(disk), header, contents, registry, capacity })
+    }
+
+    /// Registers a consumer in advance, so that ops are kept for it even if others come first.
+    ///
+    /// # Errors
+    /// If the name is not valid, or 2,048 consumers are registered.
+    pub fn expect_consumer(&mut self, consumer: &str) -> Result<(), RingError> {
+        let entered = self.registry.enter(&Name::new(consumer)?);
+        entered.map(drop).map_err(|RegistryFull| RingError::TooManyConsumers)
+    }
+
+    /// Its size in bytes.
+    pub fn capacity(&self) -> u64 {
+        self.capacity
+    }
+
+    /// The last op ever appended, which is also how many there have been.
+    pub fn appended(&self) -> Seq {
+        self.contents.head.position.seq
+    }
+
+    /// Opens a new epoch. Nothing is released until a ring on disk has been flushed by its syncer,
+    /// which sleeps on `syncer_bell`.
+    pub(crate) fn start(
+        self,
+        producer: Name,
+        loop_bell: Arc<Doorbell>,
+        syncer_bell: Doorbell,
+        now: Now,
+    ) -> Result<(Writer, Option<Syncer>), RingError> {
+        let Self { mapping, disk, header, contents, registry, .. } = self;
+        if let Some(owner) = header.producer.as_ref().filter(|&owner| *owner != producer) {
+            let (owner, wanted) = (owner.to_string(), producer.to_string());
+            return Err(RingError::OtherProducer { owner, wanted });
+        }
+        let Contents { index, mut openings, head } = contents;
+        let opening =
+            Opening { epoch: head.position.epoch.next(now.wall_us), parent: head.position };
+        openings.push(opening);
+        let (pen, map) = mapping.share(index.tail.offset..head.offset);
+        let state = State {
+            birth: if index.tail.position.epoch == Epoch::default() {
+                openings[0].epoch
+            } else {
+                header.birth
+            },
+            reusable: index.tail.offset,
+            index,
+            openings,
+            registry,
+            stored_revision: 0,
+            wanted: 0,
+            // What the header does not vouch for is written again: it may have been read from a
+            // cache that a failed sync left marked as clean.
+            synced: header.synced,
+            asked: Asked::default(),
+            stopped: None,
+        };
+        let log = Arc::new(Log {
+            producer,
+            map,
+            state: Mutex::new(state),
+            changed: Condvar::new(),
+            synced: AtomicU64::new(header.synced.offset),
+            stopped: AtomicBool::new(false),
+            news: AtomicU64::new(0),
+            loop_bell,
+            syncer_bell: disk.is_some().then(|| Arc::new(syncer_bell)),
+        });
+        let syncer = disk.map(|disk| Syncer::new(log.clone(), disk, header));
+        Ok((Writer::open(log, pen, opening), syncer))
+    }
+}
+
+fn checked(capacity: u64) -> Result<u64, RingError> {
+    let valid =
+        (MIN_CAPACITY..=MAX_CAPACITY).contains(&capacity) && usize::try_from(capacity).is_ok();
+    if valid { Ok(capacity) } else { Err(RingError::Capacity(capacity)) }
+}
+
+impl fmt::Debug for Ring {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Ring")
+            .field("capacity", &self.capacity)
+            .field("appended", &self.appended())
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,172 @@
+//! Copies appended records to the synced file, in groups, and stores the header.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use crossbeam_utils::sync::Parker;
+
+use super::Stopped;
+use super::disk::Disk;
+use super::header::{Header, RECORDS_AT};
+use super::index::Cursor;
+use super::log::{Log, State};
+use super::map::Map;
+
+/// The most that one sync covers, so that consumers need not wait for a whole backlog.
+const MAX_GROUP_LEN: u64 = 8 << 20;
+/// How long the stored synced mark and durable positions may lag.
+const HEADER_LAG: Duration = Duration::from_secs(1);
+
+pub(crate) struct Syncer {
+    log: Arc<Log>,
+    disk: Box<dyn Disk>,
+    /// The last header written.
+    header: Header,
+    /// When the header was first seen to lag.
+    lagging_since: Option<Instant>,
+}
+
+/// What one sync is to cover.
+struct Plan {
+    from: Cursor,
+    to: Cursor,
+    /// A new header, and the revision of the registry in it.
+    header: Option<(Header, u64)>,
+}
+
+impl Syncer {
+    pub(super) fn new(log: Arc<Log>, disk: Box<dyn Disk>, header: Header) -> Self {
+        Self { log, disk, header, lagging_since: None }
+    }
+
+    /// Syncs once, if anything is due. Returns whether it did. A failure stops the ring.
+    pub fn step(&mut self, now: Instant) -> Result<bool, Stopped> {
+        self.plan(now, HEADER_LAG).map_or(Ok(false), |plan| self.carry_out(plan).map(|()| true))
+    }
+
+    /// Syncs everything, including a header that says so.
+    pub fn flush(&mut self, now: Instant) -> Result<(), Stopped> {
+        while let Some(plan) = self.plan(now, Duration::ZERO) {
+            self.carry_out(plan)?;
+        }
+        Ok(())
+    }
+
+    fn plan(&mut self, now: Instant, lag: Duration) -> Option<Plan> {
+        let log = &*self.log;
+        let mut state = log.lock();
+        if let Some(Stopped::SyncFailed(_)) = state.stopped {
+            return None;
+        }
+        let from = state.synced;
+        let goal = from.offset + MAX_GROUP_LEN.min(log.capacity() / 4);
+        let to = state.index.walk(&log.map, from, |from, _| from.offset < goal);
+
+        let moved = self.move_tail(&mut state, to != from);
+        if self.lagging_since.is_none() && self.header_lags(&state) {
+            self.lagging_since = Some(now);
+        }
+        let due = moved
+            || state.registry.revision != state.stored_revision
+            || self.header.producer.is_none()
+            || self.lagging_since.is_some_and(|since| now >= since + lag);
+        let header = due.then(|| Header {
+            generation: self.header.generation + 1,
+            producer: Some(log.producer.clone()),
+            birth: state.birth,
+            tail: state.index.tail,
+            synced: from,
+            consumers: state.registry.to_stored(),
+        });
+        let header = header.map(|header| (header, state.registry.revision));
+        (due || to != from).then_some(Plan { from, to, header })
+    }
+
+    fn header_lags(&self, state: &State) -> bool {
+        let stored = self.header.consumers.iter().map(|(_, durable)| *durable);
+        self.header.synced != state.synced
+            || stored.ne(state.registry.consumers.values().map(|known| known.progress.durable))
+    }
+
+    /// Once the ring is three quarters full, empties it down to half, so that the header that
+    /// allows reuse is synced before the writer needs the space.
+    fn move_tail(&self, state: &mut State, syncing_anyway: bool) -> bool {
+        let (head, capacity, tail) = (self.log.map.head(), self.log.capacity(), state.index.tail);
+        let blocked = state.wanted > tail.offset;
+        if !blocked && head - tail.offset < capacity / 4 * 3 {
+            return false;
+        }
+        let goal = state.wanted.max(head.saturating_sub(capacity / 2));
+        let new = state.free_tail(&self.log.map, goal, state.synced.offset);
+        let gain = new.offset - tail.offset;
+        let worthwhile = gain > 0 && (blocked || syncing_anyway || gain >= capacity / 16);
+        if worthwhile {
+            state.move_tail(new);
+        }
+        worthwhile
+    }
+
+    fn carry_out(&mut self, plan: Plan) -> Result<(), Stopped> {
+        if let Err(error) = self.write(&plan) {
+            let reason = Stopped::SyncFailed(Arc::new(error));
+            self.log.stop(reason.clone());
+            return Err(reason);
+        }
+        let mut state = self.log.lock();
+        state.synced = plan.to;
+        self.log.synced.store(plan.to.offset, Ordering::Release);
+        if let Some((header, revision)) = plan.header {
+            (state.reusable, state.stored_revision) = (header.tail.offset, revision);
+            (self.header, self.lagging_since) = (header, None);
+        }
+        drop(state);
+        self.log.tell_loop();
+        self.log.changed.notify_all();
+        Ok(())
+    }
+
+    fn write(&self, plan: &Plan) -> io::Result<()> {
+        let map = &self.log.map;
+        let mut offset = plan.from.offset;
+        while offset < plan.to.offset {
+            let end = plan.to.offset.min(map.lap_end(offset));
+            let bytes =
+                Map::lease(map, offset..end).expect("the tail never passes the synced mark");
+            self.disk.write_at(&bytes, RECORDS_AT + offset % map.capacity())?;
+            offset = end;
+        }
+        if let Some((header, _)) = &plan.header {
+            header.write(&*self.disk)?;
+        }
+        self.disk.sync()
+    }
+
+    /// Runs on a thread until the ring stops. `parker` is the one that the syncer's bell wakes.
+    pub fn spawn(mut self, parker: Parker) -> io::Result<JoinHandle<()>> {
+        let bell = self.log.syncer_bell.clone().expect("a ring on disk has a syncer's bell");
+        let run = move || -> Result<(), Stopped> {
+            while !self.log.stopped.load(Ordering::Relaxed) {
+                if self.step(Instant::now())? {
+                    continue;
+                }
+                let plan = bell.park(|| {
+                    let plan = self.plan(Instant::now(), HEADER_LAG);
+                    if plan.is_none() && !self.log.stopped.load(Ordering::Relaxed) {
+                        match self.lagging_since {
+                            Some(since) => parker.park_deadline(since + HEADER_LAG),
+                            None => parker.park(),
+                        }
+                    }
+                    plan
+                });
+                plan.map_or(Ok(()), |plan| self.carry_out(plan))?;
+            }
+            self.flush(Instant::now())
+        };
+        // A failure is not lost: it is the reason for which the ring has stopped.
+        std::thread::Builder::new().name("oncewire-sync".into()).spawn(move || drop({ run }()))
+    }
+}

@@ -1,0 +1,177 @@
+//! Control messages: everything on a link but batches and the messages of channels.
+//!
+//! A reader ignores bytes after the fields that it knows, so a later version can add fields.
+
+use super::{Halt, Name, Progress, Seq, fields, tagged};
+
+/// The body of a control frame.
+///
+/// A `stream` is the number that the receiving end gave to a subscription or a channel. Numbers
+/// are not reused on a link, so a message that crosses the end of its stream is just ignored.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Message {
+    Hello {
+        hello: Hello,
+    },
+    /// The last frame, also in place of a `Hello`.
+    Goodbye {
+        reason: String,
+    },
+    Heartbeat {
+        heartbeat: Heartbeat,
+    },
+    /// The sender holds this producer.
+    Offer {
+        producer: Name,
+    },
+    /// It no longer does, and its subscriptions are over.
+    Withdraw {
+        producer: Name,
+    },
+    Subscribe {
+        stream: u32,
+        subscribe: Subscribe,
+    },
+    /// With the halt, if that is why.
+    Unsubscribe {
+        stream: u32,
+        halt: Option<Halt>,
+    },
+    /// The holder refuses a subscription, or ends it.
+    End {
+        stream: u32,
+        ending: Ending,
+    },
+    Report {
+        stream: u32,
+        report: Report,
+    },
+    /// The holder is waiting for reports.
+    Ask {
+        stream: u32,
+        asked: Asked,
+    },
+    /// The sender takes messages on this channel.
+    Open {
+        stream: u32,
+        channel: Name,
+        credit: u32,
+    },
+    Grant {
+        stream: u32,
+        credit: u32,
+    },
+}
+tagged!(Message {
+    1 => Hello { hello },
+    2 => Goodbye { reason },
+    3 => Heartbeat { heartbeat },
+    4 => Offer { producer },
+    5 => Withdraw { producer },
+    6 => Subscribe { stream, subscribe },
+    7 => Unsubscribe { stream, halt },
+    8 => End { stream, ending },
+    9 => Report { stream, report },
+    10 => Ask { stream, asked },
+    11 => Open { stream, channel, credit },
+    12 => Grant { stream, credit },
+});
+
+/// Who is at this end of a link.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Hello {
+    pub min_version: u16,
+    pub max_version: u16,
+    /// Optional abilities, a bit each. Unknown bits are ignored.
+    pub features: u64,
+    pub cluster: Name,
+    pub node: Name,
+    /// Random at each start, to tell a node that redials from another with its name.
+    pub instance: u64,
+    /// Which of the sender's peer addresses was dialled, from 1; or 0 if it did not dial.
+    pub dial: u32,
+    /// The silence after which the sender drops the link.
+    pub timeout_ms: u32,
+}
+fields!(Hello { min_version, max_version, features, cluster, node, instance, dial, timeout_ms });
+
+/// A sign of life that also measures the round trip and the offset between the clocks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Heartbeat {
+    /// Asks for a heartbeat in return, at once.
+    pub probe: bool,
+    /// The sender's wall clock.
+    pub sent_us: u64,
+    /// The `sent_us` of the last heartbeat that the sender got, or 0.
+    pub echo_us: u64,
+    /// How long ago it got that one.
+    pub held_us: u64,
+}
+fields!(Heartbeat { probe, sent_us, echo_us, held_us });
+
+/// A request for the ops that follow the received position of its first report.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Subscribe {
+    pub producer: Name,
+    pub consumer: Name,
+    pub report: Report,
+}
+fields!(Subscribe { producer, consumer, report });
+
+/// What a consumer tells a holder.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Report {
+    pub progress: Progress,
+    /// Added to the subscription's credit.
+    pub credit: u32,
+    /// Why commits are not going on.
+    pub stall: Option<String>,
+}
+fields!(Report { progress, credit, stall });
+
+/// Why a holder does not serve a subscription.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Ending {
+    /// For good.
+    Halted { halt: Halt },
+    /// For now, for the reason given.
+    Refused { reason: String },
+}
+tagged!(Ending { 1 => Halted { halt }, 2 => Refused { reason } });
+
+/// For each stage of [`Progress`], the seq up to which every advance is to be reported at once.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Asked {
+    pub received: Seq,
+    pub committed: Seq,
+    pub durable: Seq,
+}
+fields!(Asked { received, committed, durable });
+
+impl Asked {
+    pub fn merge(self, other: Self) -> Self {
+        Self {
+            received: self.received.max(other.received),
+            committed: self.committed.max(other.committed),
+            durable: self.durable.max(other.durable),
+        }
+    }
+
+    /// Without the stages that lie beyond `seq`.
+    pub fn within(self, seq: Seq) -> Self {
+        let stage = |asked| if asked <= seq { asked } else { Seq(0) };
+        Self {
+            received: stage(self.received),
+            committed: stage(self.committed),
+            durable: stage(self.durable),
+        }
+    }
+
+    /// Whether the step from `old` to `new` is one that the holder waits to hear of.
+    pub fn awaits(self, old: Progress, new: Progress) -> bool {
+        let stage = |asked, old: Seq, new: Seq| old < asked && old < new;
+        stage(self.received, old.received.seq, new.received.seq)
+            || stage(self.committed, old.committed.seq, new.committed.seq)
+            || stage(self.durable, old.durable.seq, new.durable.seq)
+    }
+}

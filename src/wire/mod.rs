@@ -1,0 +1,30 @@
+//! Byte layouts, with their encoding and checking. Nothing here does I/O.
+//!
+//! Every integer is little-endian. `docs/formats.md` gives the layouts byte by byte.
+
+mod draft;
+mod field;
+mod frame;
+mod halt;
+mod message;
+mod name;
+mod op;
+mod position;
+pub(crate) mod record;
+#[cfg(test)]
+mod tests;
+
+pub use draft::Draft;
+pub(crate) use draft::{Oversize, encode_group, group_len};
+pub(crate) use field::{Field, Malformed, fields, seal, tagged, unseal};
+pub(crate) use frame::{BatchHeader, FrameHeader, FrameKind, MAGIC};
+pub use halt::{Cause, Halt};
+pub(crate) use message::{Asked, Ending, Heartbeat, Hello, Message, Report, Subscribe};
+pub use name::InvalidName;
+pub(crate) use name::Name;
+pub use op::{Headers, Op, Ops};
+pub use position::{Epoch, Position, Progress, Seq};
+pub(crate) use position::{History, Opening};
+
+/// The most bytes that one append can store: an op's payload, or a whole atomic group.
+pub const MAX_RECORD: usize = 32 << 20;

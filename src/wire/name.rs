@@ -1,0 +1,80 @@
+//! Names of nodes, clusters, producers, consumers and channels.
+
+use std::borrow::Borrow;
+use std::fmt;
+use std::ops::Deref;
+use std::sync::Arc;
+
+use super::field::{Field, Malformed, take_str};
+
+/// A checked name: cheap to clone, and safe to print on a terminal.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct Name(Arc<str>);
+
+/// Text that cannot serve as a name, or as a pattern of names.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error(
+    "{0:?} cannot be a name: use 1 to 255 bytes of text with no control characters, \
+     and `*` only in a pattern"
+)]
+pub struct InvalidName(String);
+
+impl Name {
+    const MAX_LEN: usize = u8::MAX as usize;
+
+    pub fn new(text: &str) -> Result<Self, InvalidName> {
+        if text.contains('*') { Err(InvalidName::of(text)) } else { Self::pattern(text) }
+    }
+
+    /// A name in which `*` may stand.
+    pub fn pattern(text: &str) -> Result<Self, InvalidName> {
+        if text.is_empty() || text.len() > Self::MAX_LEN || text.contains(char::is_control) {
+            return Err(InvalidName::of(text));
+        }
+        Ok(Self(text.into()))
+    }
+}
+
+impl InvalidName {
+    fn of(text: &str) -> Self {
+        Self(text.chars().take(Name::MAX_LEN + 1).collect())
+    }
+}
+
+impl Deref for Name {
+    type Target = str;
+
+    fn deref(&self) -> &str {
+        &self.0
+    }
+}
+
+impl Borrow<str> for Name {
+    fn borrow(&self) -> &str {
+        self
+    }
+}
+
+impl fmt::Display for Name {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(&self.0, f)
+    }
+}
+
+impl fmt::Debug for Name {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(&self.0, f)
+    }
+}
+
+impl Field for Name {
+    fn put(&self, out: &mut Vec<u8>) {
+        out.push(self.len() as u8);
+        out.extend_from_slice(self.as_bytes());
+    }
+
+    fn take(input: &mut &[u8]) -> Result<Self, Malformed> {
+        let len = u8::take(input)?;
+        Self::new(take_str(input, len.into())?).map_err(|_| Malformed)
+    }
+}

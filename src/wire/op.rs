@@ -1,0 +1,177 @@
+//! Ops as a handler sees them: views into checked records.
+
+use std::fmt;
+use std::time::{Duration, SystemTime};
+
+use super::record::{Kind, Records};
+use super::{Position, Seq};
+
+/// Set in the length of an op within a group when a key and headers come before its payload.
+pub(super) const DETAILED: u32 = 1 << 31;
+/// The key length of an op that has no key.
+pub(super) const NO_KEY: u16 = u16::MAX;
+
+/// One op, borrowed from the buffer in which it arrived.
+#[derive(Clone, Copy, Debug)]
+pub struct Op<'a> {
+    producer: &'a str,
+    position: Position,
+    appended_us: u64,
+    parts: Parts<'a>,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+struct Parts<'a> {
+    key: Option<&'a [u8]>,
+    headers: &'a [u8],
+    payload: &'a [u8],
+}
+
+impl<'a> Op<'a> {
+    /// The name of the producer that appended it.
+    #[inline]
+    pub fn producer(&self) -> &'a str {
+        self.producer
+    }
+
+    /// Its number within that producer.
+    #[inline]
+    pub fn seq(&self) -> Seq {
+        self.position.seq
+    }
+
+    /// Its number, with the epoch in which it was appended.
+    #[inline]
+    pub fn position(&self) -> Position {
+        self.position
+    }
+
+    /// When it was appended, by the producer's clock as of its last kernel tick (1 to 10 ms).
+    pub fn appended(&self) -> SystemTime {
+        SystemTime::UNIX_EPOCH + Duration::from_micros(self.appended_us)
+    }
+
+    /// The application's bytes.
+    #[inline]
+    pub fn payload(&self) -> &'a [u8] {
+        self.parts.payload
+    }
+
+    /// Its key, if it was given one.
+    #[inline]
+    pub fn key(&self) -> Option<&'a [u8]> {
+        self.parts.key
+    }
+
+    /// Its headers, in the order given.
+    pub fn headers(&self) -> Headers<'a> {
+        Headers(self.parts.headers)
+    }
+
+    /// The value of the first header with this name.
+    pub fn header(&self, name: &str) -> Option<&'a [u8]> {
+        self.headers().find(|header| header.0 == name).map(|header| header.1)
+    }
+}
+
+impl<'a> Parts<'a> {
+    /// Takes one op from the front of a group's body.
+    #[inline]
+    fn take(input: &mut &'a [u8]) -> Option<Self> {
+        let word = u32::from_le_bytes(take_array(input)?);
+        let mut parts = Self::default();
+        if word & DETAILED != 0 {
+            let key_len = u16::from_le_bytes(take_array(input)?);
+            let headers_len = u16::from_le_bytes(take_array(input)?);
+            if key_len != NO_KEY {
+                parts.key = Some(input.split_off(..key_len.into())?);
+            }
+            parts.headers = input.split_off(..headers_len.into())?;
+        }
+        parts.payload = input.split_off(..(word & !DETAILED) as usize)?;
+        Some(parts)
+    }
+}
+
+#[inline]
+fn take_array<const N: usize>(input: &mut &[u8]) -> Option<[u8; N]> {
+    let (array, rest) = input.split_first_chunk()?;
+    *input = rest;
+    Some(*array)
+}
+
+/// Whether the body of a group record holds just as many well-formed ops as it says.
+pub(super) fn is_whole_group(mut body: &[u8]) -> bool {
+    let Some(count) = take_array(&mut body).map(u32::from_le_bytes) else { return false };
+    let whole = |parts: Parts<'_>| {
+        let mut headers = Headers(parts.headers);
+        while !headers.0.is_empty() && headers.next().is_some() {}
+        headers.0.is_empty()
+    };
+    (0..count).all(|_| Parts::take(&mut body).is_some_and(whole)) && body.is_empty()
+}
+
+/// The names and values of an op's headers.
+#[derive(Clone, Debug)]
+pub struct Headers<'a>(&'a [u8]);
+
+impl<'a> Iterator for Headers<'a> {
+    type Item = (&'a str, &'a [u8]);
+
+    fn next(&mut self) -> Option<Self::Item> {
+        let mut input = self.0;
+        let [name_len, low, high] = take_array(&mut input)?;
+        let name = str::from_utf8(input.split_off(..name_len.into())?).ok()?;
+        let value = input.split_off(..u16::from_le_bytes([low, high]).into())?;
+        self.0 = input;
+        Some((name, value))
+    }
+}
+
+/// Consecutive ops of one producer.
+#[derive(Clone)]
+pub struct Ops<'a> {
+    producer: &'a str,
+    records: Records<'a>,
+    /// What is left of the group record being read.
+    group: &'a [u8],
+    seq: Seq,
+    appended_us: u64,
+}
+
+impl<'a> Ops<'a> {
+    /// The records must have been checked.
+    #[inline]
+    pub(crate) fn new(producer: &'a str, records: Records<'a>) -> Self {
+        Self { producer, seq: records.position.seq, records, group: &[], appended_us: 0 }
+    }
+}
+
+impl<'a> Iterator for Ops<'a> {
+    type Item = Op<'a>;
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<Op<'a>> {
+        let parts = loop {
+            if !self.group.is_empty() {
+                break Parts::take(&mut self.group)?;
+            }
+            let record = self.records.next()?;
+            self.appended_us = record.appended_us();
+            match record.kind {
+                Kind::Plain => break Parts { payload: record.body, ..Parts::default() },
+                Kind::Group => self.group = &record.body[4..],
+                Kind::Epoch | Kind::Pad => {}
+            }
+        };
+        self.seq = self.seq.plus(1);
+        let position = Position { epoch: self.records.position.epoch, seq: self.seq };
+        Some(Op { producer: self.producer, position, appended_us: self.appended_us, parts })
+    }
+}
+
+impl fmt::Debug for Ops<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_list().entries(self.clone()).finish()
+    }
+}

@@ -1,0 +1,117 @@
+//! Places in a producer's history.
+
+use std::fmt;
+
+use super::fields;
+
+/// The number of an op within its producer: 1, 2, 3 and so on, without holes.
+///
+/// `Seq(0)` stands before the first op.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Seq(pub u64);
+fields!(Seq { 0 });
+
+impl Seq {
+    /// Wraps, so that no number from a peer or a file can cause a panic.
+    #[inline]
+    pub(crate) fn plus(self, ops: u64) -> Self {
+        Self(self.0.wrapping_add(ops))
+    }
+}
+
+impl fmt::Display for Seq {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+/// One opening of a producer's store. Epochs are ordered by term, then by ordinal.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Epoch {
+    /// Carried over from one opening to the next.
+    pub term: u32,
+    /// The time of the opening in microseconds since 1970, or the previous ordinal plus one if
+    /// that is more.
+    pub ordinal: u64,
+}
+fields!(Epoch { term, ordinal });
+
+impl Epoch {
+    /// The epoch of an opening at `wall_us` that follows this one.
+    pub(crate) fn next(self, wall_us: u64) -> Self {
+        Self { ordinal: self.ordinal.saturating_add(1).max(wall_us), ..self }
+    }
+}
+
+impl fmt::Display for Epoch {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}.{}", self.term, self.ordinal)
+    }
+}
+
+/// How far something has got in one producer. Positions are ordered by epoch, then by seq.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Position {
+    /// The last epoch entered.
+    pub epoch: Epoch,
+    /// The last op passed.
+    pub seq: Seq,
+}
+fields!(Position { epoch, seq });
+
+impl Position {
+    /// Before every epoch and every op: where a new consumer stands.
+    pub const START: Self = Self { epoch: Epoch { term: 0, ordinal: 0 }, seq: Seq(0) };
+}
+
+impl fmt::Display for Position {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "op {} of epoch {}", self.seq, self.epoch)
+    }
+}
+
+/// How far one consumer has got in one producer.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Progress {
+    /// Checked, and in the consumer's memory.
+    pub received: Position,
+    /// Committed to its sink.
+    pub committed: Position,
+    /// Committed and synced. Only this frees space in a ring.
+    pub durable: Position,
+}
+fields!(Progress { received, committed, durable });
+
+impl Progress {
+    pub(crate) fn at(position: Position) -> Self {
+        Self { received: position, committed: position, durable: position }
+    }
+}
+
+/// The body of an epoch record: an epoch, and the position at which it began.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Opening {
+    pub epoch: Epoch,
+    pub parent: Position,
+}
+fields!(Opening { epoch, parent });
+
+impl Opening {
+    /// The position just after the epoch record.
+    pub fn start(self) -> Position {
+        Position { epoch: self.epoch, seq: self.parent.seq }
+    }
+}
+
+/// What a holder knows of the path that a producer's positions took.
+#[derive(Clone, Debug)]
+pub(crate) struct History {
+    /// The store's first epoch. Anything older belongs to another store.
+    pub birth: Epoch,
+    /// The lowest position that can still be served from.
+    pub base: Position,
+    /// The openings above the base, oldest first.
+    pub openings: Vec<Opening>,
+    pub head: Position,
+}

@@ -1,0 +1,162 @@
+//! Records: the unit that is stored, checksummed and sent.
+
+use zerocopy::little_endian::{U32, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
+
+use super::{Field, MAX_RECORD, Opening, Position, op};
+
+/// The bytes before a record's body.
+pub(crate) const HEADER_LEN: usize = 16;
+/// The length of an epoch record's body.
+pub(crate) const OPENING_LEN: usize = 32;
+
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(C)]
+struct Header {
+    check: U32,
+    body_len: U32,
+    /// The kind in the low byte; above it, the append time in microseconds since 1970.
+    stamp: U64,
+}
+const _: () = assert!(size_of::<Header>() == HEADER_LEN);
+
+/// What a record's body holds. No kind is zero, so blank space never parses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Kind {
+    /// The payload of one op that has no key and no headers.
+    Plain = 1,
+    /// A count, then that many ops.
+    Group = 2,
+    /// An [`Opening`].
+    Epoch = 3,
+    /// Nothing. It marks the rest of a ring's lap as unused, and is never sent.
+    Pad = 4,
+}
+
+/// A record whose shape is sound. Only [`Record::is_intact`] vouches for its contents.
+#[derive(Clone, Copy)]
+pub(crate) struct Record<'a> {
+    header: &'a Header,
+    pub kind: Kind,
+    pub body: &'a [u8],
+    pub before: Position,
+    pub after: Position,
+}
+
+impl<'a> Record<'a> {
+    /// Reads the record at the front of `bytes`, as the one that follows `before`.
+    #[inline]
+    pub fn parse(bytes: &'a [u8], before: Position) -> Option<Self> {
+        let (header, rest) = Header::ref_from_prefix(bytes).ok()?;
+        let body = rest.get(..header.body_len.get() as usize)?;
+        let past = |ops: u32| Position { seq: before.seq.plus(ops.into()), ..before };
+        let (kind, after) = match header.stamp.get() as u8 {
+            1 => (Kind::Plain, past(1)),
+            2 => (Kind::Group, past(u32::from_le_bytes(*body.first_chunk()?))),
+            3 => (Kind::Epoch, opening_after(body, before)?.start()),
+            4 => (Kind::Pad, before),
+            _ => return None,
+        };
+        Some(Self { header, kind, body, before, after })
+    }
+
+    /// The length that the header at the front of `bytes` gives, unchecked.
+    pub fn claimed_len(bytes: &[u8]) -> Option<usize> {
+        Some(HEADER_LEN + Header::ref_from_prefix(bytes).ok()?.0.body_len.get() as usize)
+    }
+
+    /// The bytes taken by the header and the body.
+    #[inline]
+    pub fn len(&self) -> usize {
+        HEADER_LEN + self.body.len()
+    }
+
+    #[inline]
+    pub fn appended_us(&self) -> u64 {
+        self.header.stamp.get() >> 8
+    }
+
+    /// Whether these are the very bytes that were appended at this position.
+    #[inline]
+    pub fn is_intact(&self) -> bool {
+        self.header.check.get() == checksum(self.before, self.header.stamp.get(), self.body)
+            && self.body.len() <= MAX_RECORD
+            && match self.kind {
+                Kind::Group => self.after > self.before && op::is_whole_group(self.body),
+                Kind::Plain | Kind::Epoch | Kind::Pad => true,
+            }
+    }
+}
+
+#[cold]
+fn opening_after(mut body: &[u8], before: Position) -> Option<Opening> {
+    let opening = Opening::take(&mut body).ok()?;
+    (opening.parent == before && opening.epoch > before.epoch).then_some(opening)
+}
+
+/// Completes a record by writing its header. The body must be in place, and must end `record`.
+#[inline]
+pub(crate) fn finish(record: &mut [u8], kind: Kind, before: Position, appended_us: u64) {
+    let (header, body) = record.split_at_mut(HEADER_LEN);
+    let stamp = appended_us << 8 | kind as u64;
+    let fields = Header {
+        check: checksum(before, stamp, body).into(),
+        body_len: (body.len() as u32).into(),
+        stamp: stamp.into(),
+    };
+    header.copy_from_slice(fields.as_bytes());
+}
+
+/// The CRC-32 of the body, seeded with the header's fields and the position that it follows.
+///
+/// The position makes a leftover from an earlier lap or epoch fail the check. The header enters
+/// through the seed because reading back bytes that were just stored stalls the processor for
+/// longer than the whole CRC of a small body takes.
+#[inline]
+fn checksum(before: Position, stamp: u64, body: &[u8]) -> u32 {
+    fn fold(a: u64, b: u64) -> u64 {
+        let product = u128::from(a) * u128::from(b);
+        product as u64 ^ (product >> 64) as u64
+    }
+    // The fractional parts of the square roots of 2, 3 and 5.
+    const SALT: [u64; 3] = [0x6a09_e667_f3bc_c908, 0xbb67_ae85_84ca_a73b, 0x3c6e_f372_fe94_f82b];
+
+    let place = fold(before.epoch.ordinal ^ SALT[0], before.seq.0 ^ SALT[1]);
+    let shape = u64::from(before.epoch.term) << 32 | body.len() as u64;
+    let mut crc = crc32fast::Hasher::new_with_initial(fold(place ^ stamp, shape ^ SALT[2]) as u32);
+    crc.update(body);
+    crc.finalize()
+}
+
+/// Consecutive records, up to the first that does not parse.
+#[derive(Clone)]
+pub(crate) struct Records<'a> {
+    pub rest: &'a [u8],
+    pub position: Position,
+}
+
+impl<'a> Records<'a> {
+    #[inline]
+    pub fn new(bytes: &'a [u8], from: Position) -> Self {
+        Self { rest: bytes, position: from }
+    }
+}
+
+impl<'a> Iterator for Records<'a> {
+    type Item = Record<'a>;
+
+    #[inline]
+    fn next(&mut self) -> Option<Record<'a>> {
+        let record = Record::parse(self.rest, self.position)?;
+        self.rest = &self.rest[record.len()..];
+        self.position = record.after;
+        Some(record)
+    }
+}
+
+/// The length and the last position of the intact records, pads excluded, that begin `bytes`.
+pub(crate) fn intact_prefix(bytes: &[u8], from: Position) -> (usize, Position) {
+    Records::new(bytes, from)
+        .take_while(|record| record.kind != Kind::Pad && record.is_intact())
+        .fold((0, from), |(len, _), record| (len + record.len(), record.after))
+}

@@ -1,0 +1,216 @@
+//! The command line.
+
+use std::fmt;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Args, Parser, Subcommand, ValueEnum};
+use oncewire::{Node, NodeBuilder};
+
+use crate::units;
+
+/// Brokerless replication: every op reaches every consumer exactly once, in order.
+#[derive(Parser)]
+#[command(
+    name = "oncewire",
+    version,
+    after_help = "Exit status: 0 done, 1 failure, 2 wrong usage, 3 delivery halted."
+)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Load-test a link beside a raw TCP control, verifying every op
+    Load(Load),
+    /// Be the other end for `oncewire load`
+    Serve(Serve),
+    /// Send each line of a file or of stdin as an op
+    Send(Send),
+    /// Write each op as a line, to stdout or exactly once to a file
+    Recv(Recv),
+}
+
+/// Arguments that make no sense together.
+#[derive(Debug)]
+pub struct Usage(pub String);
+
+impl fmt::Display for Usage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for Usage {}
+
+#[derive(Args, Clone)]
+#[command(next_help_heading = "Links")]
+pub struct Addresses {
+    /// Accept links on HOST:PORT (repeatable)
+    #[arg(long, value_name = "ADDR", value_parser = units::address)]
+    pub listen: Vec<String>,
+    /// Dial HOST:PORT, and keep trying until it answers (repeatable)
+    #[arg(long, value_name = "ADDR", value_parser = units::address)]
+    pub connect: Vec<String>,
+}
+
+impl Addresses {
+    pub fn is_empty(&self) -> bool {
+        self.listen.is_empty() && self.connect.is_empty()
+    }
+
+    pub fn require(&self, or: &str) -> Result<(), Usage> {
+        if self.is_empty() {
+            Err(Usage(format!("there is no link: give --listen ADDR or --connect ADDR{or}")))
+        } else {
+            Ok(())
+        }
+    }
+}
+
+#[derive(Args)]
+pub struct Linking {
+    #[command(flatten)]
+    pub addresses: Addresses,
+    /// This node's name [default: the command and its producer or consumer]
+    #[arg(long, value_name = "NAME")]
+    node: Option<String>,
+    /// Link only with nodes of this cluster
+    #[arg(long, value_name = "NAME", default_value = "default")]
+    cluster: String,
+    /// Drop a link that has been silent for this long
+    #[arg(long, value_name = "SECONDS", default_value = "5", value_parser = units::seconds)]
+    timeout: Duration,
+    /// Tell of every link that comes and goes, even when stderr is not a terminal
+    #[arg(long, short)]
+    pub verbose: bool,
+}
+
+impl Linking {
+    /// The default name is the same at each run, so that a restart takes its predecessor's place.
+    pub fn node(&self, command: &str, member: &str) -> NodeBuilder {
+        let mut name = format!("{command}:{member}");
+        name.truncate(name.floor_char_boundary(255));
+        let builder = Node::builder(self.node.as_ref().unwrap_or(&name))
+            .cluster(&self.cluster)
+            .timeout(self.timeout);
+        let builder = self.addresses.listen.iter().fold(builder, NodeBuilder::listen);
+        self.addresses.connect.iter().fold(builder, NodeBuilder::connect)
+    }
+}
+
+/// When ops leave a ring on disk.
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Release {
+    /// Once a sync covers them
+    Synced,
+}
+
+#[derive(Args)]
+pub struct Load {
+    /// Bytes in each op
+    #[arg(long, value_name = "BYTES", default_value = "64", value_parser = units::size)]
+    pub size: u64,
+    /// How long to append
+    #[arg(long, value_name = "S", default_value = "3", value_parser = units::seconds)]
+    pub seconds: Duration,
+    /// Ops in each append call
+    #[arg(long, value_name = "N", default_value = "1", value_parser = units::count)]
+    pub group: u64,
+    /// Append N ops/s in all, and time latency from when each was due [default: flat out]
+    #[arg(long, value_name = "N", value_parser = units::rate)]
+    pub rate: Option<u64>,
+    /// Keep one op in flight, echoed by a second producer, and time the round trip
+    #[arg(long, conflicts_with = "rate")]
+    pub ping: bool,
+    /// Drive the nodes from the calling threads, and commit inline
+    #[arg(long)]
+    pub inline: bool,
+    /// Keep the rings on disk, in a directory below DIR that is removed afterwards
+    #[arg(long, value_name = "DIR")]
+    pub ring: Option<PathBuf>,
+    /// The size of each ring [default: 8MiB in memory or 64MiB on disk, shared among the producers]
+    #[arg(long, value_name = "SIZE", value_parser = units::size)]
+    pub ring_size: Option<u64>,
+    /// When ops leave a ring on disk
+    #[arg(long, value_name = "MODE", default_value = "synced")]
+    pub release: Release,
+    /// Producers, each on a node of its own
+    #[arg(long, value_name = "N", default_value = "1", value_parser = units::count)]
+    pub producers: u64,
+    /// Consumers, each on a node of its own and linked with every producer
+    #[arg(long, value_name = "N", default_value = "1", value_parser = units::count)]
+    pub consumers: u64,
+    /// Leave out the controls
+    #[arg(long)]
+    pub no_control: bool,
+    /// Print one JSON object
+    #[arg(long)]
+    pub json: bool,
+    #[command(flatten)]
+    pub addresses: Addresses,
+}
+
+#[derive(Args)]
+pub struct Serve {
+    /// Keep the rings that echo a --ping below DIR, when the load's rings are on disk
+    #[arg(long, value_name = "DIR")]
+    pub ring: Option<PathBuf>,
+    /// End when stdin does, so as not to outlive the `load` that started this
+    #[arg(long, hide = true)]
+    pub child: bool,
+    #[command(flatten)]
+    pub addresses: Addresses,
+}
+
+#[derive(Args)]
+pub struct Send {
+    /// The producer's name
+    #[arg(long, value_name = "NAME")]
+    pub producer: String,
+    /// The ring's directory, which is made if it is missing
+    #[arg(long, value_name = "DIR")]
+    pub ring: PathBuf,
+    /// The size of a new ring, which takes twice that on disk [default: 256MiB]
+    #[arg(long, value_name = "SIZE", value_parser = units::size)]
+    pub ring_size: Option<u64>,
+    /// Keep ops for this consumer, even before it has come (repeatable)
+    #[arg(long, value_name = "CONSUMER")]
+    pub expect: Vec<String>,
+    /// Stop keeping ops for this consumer (repeatable)
+    #[arg(long, value_name = "CONSUMER")]
+    pub forget: Vec<String>,
+    /// When ops leave the ring
+    #[arg(long, value_name = "MODE", default_value = "synced")]
+    pub release: Release,
+    /// First skip as many lines as the producer has ever appended
+    #[arg(long)]
+    pub resume: bool,
+    /// Exit once the ring is synced, without waiting for any consumer
+    #[arg(long)]
+    pub no_wait: bool,
+    /// The lines to send [default: stdin]
+    pub file: Option<PathBuf>,
+    #[command(flatten)]
+    pub linking: Linking,
+}
+
+#[derive(Args)]
+pub struct Recv {
+    /// The consumer's name
+    #[arg(long, value_name = "NAME")]
+    pub consumer: String,
+    /// Follow the producers that match, where * is any text (repeatable) [default: all]
+    #[arg(long, value_name = "PATTERN")]
+    pub from: Vec<String>,
+    /// Append each op to FILE exactly once, keeping the position in FILE.position
+    #[arg(long, value_name = "FILE")]
+    pub out: Option<PathBuf>,
+    /// Put the producer and the seq before each op, with a tab after each
+    #[arg(long)]
+    pub label: bool,
+    #[command(flatten)]
+    pub linking: Linking,
+}

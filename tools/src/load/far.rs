@@ -1,0 +1,235 @@
+//! `oncewire serve`: the end that consumes and verifies, one test after another.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::net::{SocketAddr, TcpStream};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
+
+use oncewire::{
+    Checkpoint, Draft, Event, Fault, Group, LinkError, MIB, MemorySink, Node, Op, Producer, Ring,
+    Sink,
+};
+
+use super::control;
+use super::exchange::{self, Answer, Call, End, Listeners, Switchboard, far_name, near_name};
+use super::payload::{END, Payloads};
+use super::plan::{self, Plan};
+use super::station::{Post, Station};
+use super::tally::Checker;
+use crate::args::Serve;
+use crate::console::Console;
+use crate::signals::{self, TICK};
+
+pub fn serve(args: &Serve) -> anyhow::Result<()> {
+    args.addresses.require("")?;
+    exchange::raise_descriptor_limit();
+    let mut console = Console::new(false);
+    if args.child {
+        console.hide_progress();
+        std::thread::spawn(|| (io::copy(&mut io::stdin(), &mut io::sink()), signals::stop()));
+    }
+    let listeners = Listeners::bind(&args.addresses, &console)?;
+    while !signals::should_stop() {
+        console.progress(|| "waiting for `oncewire load`".into());
+        let Some((plan, dials)) = meet(&listeners, &args.addresses.connect) else { continue };
+        console.progress(|| "serving a test".into());
+        let dir = args.ring.as_deref().filter(|_| plan.on_disk && plan.ping);
+        match Test::start(plan, dials, dir).and_then(|test| test.run(&listeners)) {
+            Err(error) if args.child && !signals::should_stop() => return Err(error),
+            Err(error) if !args.child => {
+                console.say(format_args!("a test was abandoned: {error:#}"))
+            }
+            _ => {}
+        }
+    }
+    Ok(())
+}
+
+/// Looks once for a near end. Returns its plan, and its address if it is this end that dials.
+fn meet(listeners: &Listeners, addresses: &[String]) -> Option<(Plan, Option<String>)> {
+    for address in addresses {
+        if let Ok((_, Answer::Accepted(plan))) = exchange::call(address, Call::Offer) {
+            return plan.check().ok().map(|()| (plan, Some(address.clone())));
+        }
+    }
+    let (stream, call) = listeners.next_call(TICK)?;
+    let answer = match call {
+        Call::Propose(plan) => {
+            plan.check().map_or_else(Answer::Refused, |()| Answer::Accepted(plan))
+        }
+        _ => Answer::Refused("it has no such test".into()),
+    };
+    exchange::write_message(&stream, &answer).ok()?;
+    if let Answer::Accepted(plan) = answer { Some((plan, None)) } else { None }
+}
+
+struct Test {
+    board: Switchboard,
+    /// How many stations have their consumers running.
+    ready: Arc<AtomicU64>,
+    _scratch: Option<tempfile::TempDir>,
+}
+
+impl Test {
+    fn start(plan: Plan, dials: Option<String>, dir: Option<&Path>) -> anyhow::Result<Self> {
+        let scratch = dir.map(plan::scratch).transpose()?;
+        let (payloads, ready) = (Arc::new(Payloads::new(plan.size)), Arc::new(AtomicU64::new(0)));
+        let mut board = Switchboard::new(plan, End::Far, dials);
+        for consumer in 0..plan.consumers {
+            let (checker, ready) = (Checker::new(payloads.clone(), plan.producers), ready.clone());
+            let dir = scratch.as_ref().map(|scratch| scratch.path().to_owned());
+            board.stations.push(Station::start(far_name(consumer), plan.inline, move |post| {
+                consume(plan, consumer, checker, dir, post)?;
+                ready.fetch_add(1, Ordering::Relaxed);
+                Ok(())
+            })?);
+        }
+        board.excuse();
+        Ok(Self { board, ready, _scratch: scratch })
+    }
+
+    /// Runs until the near end says goodbye.
+    fn run(mut self, listeners: &Listeners) -> anyhow::Result<()> {
+        let plan = self.board.plan;
+        while self.ready.load(Ordering::Relaxed) < plan.consumers {
+            self.board.stations.iter_mut().try_for_each(Station::check)?;
+            std::thread::sleep(TICK / 50);
+        }
+        let control = Call::Control { token: plan.token };
+        if let Some(address) = self.board.dials.clone().filter(|_| plan.control) {
+            let start = Instant::now();
+            // The near end may be measuring its disk first.
+            while start.elapsed() < exchange::MAX_OUTAGE && !signals::should_stop() {
+                if let Ok((stream, Answer::Accepted(_))) = exchange::call(&address, control) {
+                    self.control(stream);
+                    break;
+                }
+                std::thread::sleep(TICK);
+            }
+        }
+        let mut tended_at = None::<Instant>;
+        while !signals::should_stop() {
+            if tended_at.is_none_or(|at| at.elapsed() >= TICK) {
+                if self.has_heard_goodbye() {
+                    break;
+                }
+                self.board.tend()?;
+                tended_at = Some(Instant::now());
+            }
+            match listeners.next_call(TICK) {
+                Some((stream, call))
+                    if call == control
+                        && exchange::write_message(&stream, &Answer::Accepted(plan)).is_ok() =>
+                {
+                    self.control(stream);
+                }
+                // The answer to its proposal was lost.
+                Some((stream, call)) if call == Call::Propose(plan) => {
+                    drop(exchange::write_message(&stream, &Answer::Accepted(plan)))
+                }
+                Some((stream, call)) => self.board.answer(stream, call),
+                None => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// A failure shows at the near end, which tells of it.
+    fn control(&mut self, stream: TcpStream) {
+        let _ = control::run_far(&self.board.plan, stream);
+        self.board.excuse();
+    }
+
+    fn has_heard_goodbye(&self) -> bool {
+        let mut events = self
+            .board
+            .stations
+            .iter()
+            .flat_map(|station| std::iter::from_fn(|| station.node.next_event(Duration::ZERO)));
+        events.any(|event| matches!(event, Event::LinkDown { error: LinkError::ByPeer(_), .. }))
+    }
+}
+
+fn consume(
+    plan: Plan,
+    number: u64,
+    checker: Checker,
+    dir: Option<PathBuf>,
+    post: &mut Post,
+) -> anyhow::Result<()> {
+    let results = post.node.producer(&format!("result-{number}"), Ring::memory(MIB)?)?;
+    let mut judge = Judge {
+        checker,
+        results,
+        node: Some(post.node.clone()),
+        checkpoint: Checkpoint::default(),
+    };
+    let consumer = post.consumer(&far_name(number)).from("load-*");
+    if !plan.ping {
+        return Ok(consumer.run(judge).map(drop)?);
+    }
+    judge.node = None;
+    let mut echoes = BTreeMap::new();
+    for producer in 0..plan.producers {
+        let name = format!("echo-{producer}-{number}");
+        let ring =
+            plan::ring(dir.as_deref(), &name, plan.ring_size(plan.producers * plan.consumers))?;
+        echoes.insert(near_name(producer), post.node.producer(&name, ring)?);
+    }
+    let on_ping = move |op: Op<'_>| -> Result<(), Fault> {
+        let echo = echoes
+            .get_mut(op.producer())
+            .ok_or("an op came from a producer that is not in the plan")?;
+        match op.header(END) {
+            Some(count) => echo.append(Draft::new("").headers(&[(END, count)]))?,
+            None => echo.append(op.payload())?,
+        };
+        judge.checker.check(op.producer(), std::iter::once(op));
+        judge.publish_if_over()
+    };
+    Ok(consumer.run(MemorySink::new(on_ping)).map(drop)?)
+}
+
+/// Verifies ops, and appends the result when the last producer has ended.
+struct Judge {
+    checker: Checker,
+    results: Producer,
+    /// Until the offset between the clocks has been read from it.
+    node: Option<Arc<Node>>,
+    checkpoint: Checkpoint,
+}
+
+impl Judge {
+    fn publish_if_over(&mut self) -> Result<(), Fault> {
+        if self.checker.is_over() && self.results.appended().0 == 0 {
+            self.results.append(&serde_json::to_vec(&self.checker.tally)?)?;
+        }
+        Ok(())
+    }
+}
+
+impl Sink for Judge {
+    fn load(&mut self) -> Result<Checkpoint, Fault> {
+        Ok(self.checkpoint.clone())
+    }
+
+    fn commit(&mut self, group: Group<'_>) -> Result<(), Fault> {
+        // At the first commit the only heartbeats so far have crossed an idle link.
+        if let Some(peer) = self.node.take().and_then(|node| node.peers().pop()) {
+            let is_local =
+                peer.address.parse().is_ok_and(|address: SocketAddr| address.ip().is_loopback());
+            self.checker.clock_offset_ns =
+                peer.clock_offset_us.filter(|_| !is_local).unwrap_or(0).saturating_mul(1000);
+        }
+        group.batches().for_each(|batch| self.checker.check_batch(batch));
+        self.checkpoint.apply(&group);
+        self.publish_if_over()
+    }
+
+    fn sync(&mut self) -> Result<(), Fault> {
+        Ok(())
+    }
+}

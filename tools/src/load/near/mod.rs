@@ -1,0 +1,240 @@
+//! `oncewire load`: the end that produces, and that reports.
+
+mod produce;
+
+use std::io::{self, Write};
+use std::net::TcpStream;
+use std::process::{Child, Command, Stdio};
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, bail, ensure};
+use indicatif::HumanCount;
+use oncewire::Event;
+
+use self::produce::Run;
+use super::exchange::{self, Answer, Call, End, Listeners, MAX_OUTAGE, Switchboard, near_name};
+use super::plan::{self, Plan};
+use super::report::{Measured, Report};
+use super::station::Station;
+use super::verify::Faults;
+use super::{control, disk};
+use crate::args::{Load, Usage};
+use crate::console::Console;
+use crate::signals::{self, TICK};
+
+pub fn run(args: &Load) -> anyhow::Result<()> {
+    let plan = Plan::new(args);
+    plan.check().map_err(Usage)?;
+    if args.ring_size.is_some_and(|size| size < 2 * plan.append_len() + 4096) {
+        bail!(Usage(format!(
+            "--ring-size must be at least {} bytes for these appends",
+            2 * plan.append_len() + 4096
+        )));
+    }
+    exchange::raise_descriptor_limit();
+    let console = Console::new(false);
+    let scratch = args.ring.as_deref().map(plan::scratch).transpose()?;
+    let dir = scratch.as_ref().map(|scratch| scratch.path().to_owned());
+    let mut near =
+        Near { plan, listeners: Listeners::bind(&args.addresses, &console)?, child: None, console };
+    if args.addresses.is_empty() {
+        near.child =
+            Some(OtherEnd::start(&near.listeners.add("127.0.0.1:0")?.to_string(), dir.as_deref())?);
+    }
+    let Some(dials) = near.meet(&args.addresses.connect)? else { return Ok(()) };
+
+    let disk_bytes_per_s = match &dir {
+        Some(dir) if plan.control && !plan.ping => {
+            near.console.progress(|| "measuring the disk".into());
+            Some(disk::measure(dir, plan.control_duration()).context("the disk control failed")?)
+        }
+        _ => None,
+    };
+    let control = if plan.control { near.control(dials.as_deref()) } else { None };
+    if signals::should_stop() {
+        return Ok(());
+    }
+    let run = Arc::new(Run::new(plan, dir, args.ring_size));
+    let Some(oncewire) = near.load(&run, dials)? else { return Ok(()) };
+    drop(near);
+
+    let report = Report { plan, oncewire, control, disk_bytes_per_s };
+    let text = if args.json { format!("{}\n", report.to_json()) } else { report.to_string() };
+    match io::stdout().write_all(text.as_bytes()) {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+            bail!("cannot write to stdout: {error}")
+        }
+        _ => ensure!(
+            report.oncewire.tally.faults == Faults::default(),
+            "ops did not arrive as they were sent"
+        ),
+    }
+    Ok(())
+}
+
+struct Near {
+    plan: Plan,
+    listeners: Listeners,
+    child: Option<OtherEnd>,
+    console: Console,
+}
+
+impl Near {
+    /// Waits for a far end to take the plan, and returns its address if it is this end that dials.
+    fn meet(&mut self, addresses: &[String]) -> anyhow::Result<Option<Option<String>>> {
+        while !signals::should_stop() {
+            self.console.progress(|| "waiting for `oncewire serve`".into());
+            self.child.iter_mut().try_for_each(OtherEnd::check)?;
+            for address in addresses {
+                match exchange::call(address, Call::Propose(self.plan)) {
+                    Ok((_, Answer::Accepted(_))) => return Ok(Some(Some(address.clone()))),
+                    Ok((_, Answer::Refused(reason))) => {
+                        bail!("{address} refuses the test: {}", reason.escape_debug())
+                    }
+                    Err(error) if error.kind() == io::ErrorKind::InvalidData => {
+                        bail!("cannot test with {address}: {error}")
+                    }
+                    Ok((_, Answer::Busy)) | Err(_) => {}
+                }
+            }
+            if let Some((stream, call)) = self.listeners.next_call(TICK) {
+                let is_offer = call == Call::Offer;
+                let answer = if is_offer {
+                    Answer::Accepted(self.plan)
+                } else {
+                    Answer::Refused("it is a `load` too".into())
+                };
+                if exchange::write_message(&stream, &answer).is_ok() && is_offer {
+                    return Ok(Some(None));
+                }
+            }
+        }
+        Ok(None)
+    }
+
+    /// Raw TCP cannot recover from a bad link, which is no reason not to test oncewire on it.
+    fn control(&self, dials: Option<&str>) -> Option<Measured> {
+        self.console.progress(|| "measuring raw TCP".into());
+        let measured =
+            self.control_stream(dials).and_then(|stream| control::run_near(&self.plan, stream));
+        measured
+            .inspect_err(|error| {
+                self.console.say(format_args!("the raw TCP control failed: {error}"))
+            })
+            .ok()
+    }
+
+    fn control_stream(&self, dials: Option<&str>) -> io::Result<TcpStream> {
+        let (wanted, start) = (Call::Control { token: self.plan.token }, Instant::now());
+        while start.elapsed() < MAX_OUTAGE / 2 && !signals::should_stop() {
+            if let Some(Ok((stream, Answer::Accepted(_)))) =
+                dials.map(|address| exchange::call(address, wanted))
+            {
+                return Ok(stream);
+            }
+            if let Some((stream, _)) =
+                self.listeners.next_call(TICK).filter(|(_, call)| *call == wanted)
+            {
+                return exchange::write_message(&stream, &Answer::Accepted(self.plan))
+                    .map(|()| stream);
+            }
+        }
+        Err(io::ErrorKind::TimedOut.into())
+    }
+
+    /// Returns nothing if it is stopped before there are results.
+    fn load(&mut self, run: &Arc<Run>, dials: Option<String>) -> anyhow::Result<Option<Measured>> {
+        let mut board = Switchboard::new(self.plan, End::Near, dials);
+        for producer in 0..self.plan.producers {
+            let run = run.clone();
+            board.stations.push(Station::start(
+                near_name(producer),
+                self.plan.inline,
+                move |post| run.work(producer, post),
+            )?);
+        }
+        board.excuse();
+        let (mut start, mut stopped_at, mut tended_at) = (None, None, Instant::now());
+        loop {
+            if let Some((tally, end)) = run.results() {
+                return Ok(Some(Measured { tally, elapsed: end - start.unwrap_or(end) }));
+            }
+            if signals::should_stop()
+                && (start.is_none()
+                    || stopped_at.get_or_insert_with(Instant::now).elapsed() > 20 * TICK)
+            {
+                return Ok(None);
+            }
+            if let Some((stream, call)) =
+                self.listeners.next_call(if start.is_some() { TICK } else { TICK / 10 })
+            {
+                board.answer(stream, call);
+                if tended_at.elapsed() < TICK {
+                    continue;
+                }
+            }
+            tended_at = Instant::now();
+            self.child.iter_mut().try_for_each(OtherEnd::check)?;
+            if board.tend()? && start.is_none() && run.is_ready() {
+                start = Some(Instant::now());
+                run.start();
+                board.stations.iter().for_each(Station::wake);
+            }
+            self.tell_events(&board)?;
+            self.console.progress(|| match start {
+                Some(_) => {
+                    format!("{} ops appended", HumanCount(run.appended.load(Ordering::Relaxed)))
+                }
+                None => "making the links".into(),
+            });
+        }
+    }
+
+    fn tell_events(&self, board: &Switchboard) -> anyhow::Result<()> {
+        for station in &board.stations {
+            while let Some(event) = station.node.next_event(Duration::ZERO) {
+                match event {
+                    Event::Halted { halt, .. } => return Err(halt.into()),
+                    Event::ProducerStopped { reason, .. } => return Err(reason.into()),
+                    Event::LinkUp { .. }
+                    | Event::LinkDown { error: oncewire::LinkError::ByPeer(_), .. } => {}
+                    event => self.console.event(&event),
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// A `serve` on this host, which ends when its stdin does.
+struct OtherEnd(Child);
+
+impl OtherEnd {
+    fn start(address: &str, dir: Option<&std::path::Path>) -> anyhow::Result<Self> {
+        let mut command = Command::new(std::env::current_exe()?);
+        command
+            .args(["serve", "--child", "--connect", address])
+            .stdin(Stdio::piped())
+            .stdout(Stdio::null());
+        command.args(dir.iter().flat_map(|dir| ["--ring".as_ref(), dir.as_os_str()]));
+        // In a group of its own, so that a Ctrl-C leaves it to send its results.
+        std::os::unix::process::CommandExt::process_group(&mut command, 0);
+        Ok(Self(command.spawn().context("cannot start the other end")?))
+    }
+
+    fn check(&mut self) -> anyhow::Result<()> {
+        self.0
+            .try_wait()?
+            .map_or(Ok(()), |status| Err(anyhow::anyhow!("the other end has ended with {status}")))
+    }
+}
+
+impl Drop for OtherEnd {
+    fn drop(&mut self) {
+        // It holds nothing worth a clean end: its rings lie in this end's scratch directory.
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}

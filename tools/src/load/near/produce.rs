@@ -1,0 +1,222 @@
+//! What each of the near end's stations does: append a stream, or keep a ping going.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::time::{Duration, Instant};
+
+use oncewire::{AppendError, Draft, Fault, MemorySink, Op, Producer, Seq};
+use parking_lot::Mutex;
+
+use crate::load::exchange::{far_name, near_name};
+use crate::load::pace::{Next, Pace};
+use crate::load::payload::{DUE, END, Payloads};
+use crate::load::plan::{self, Plan};
+use crate::load::station::Post;
+use crate::load::tally::{Checker, Tally};
+use crate::signals::{self, TICK};
+
+/// Flat out, the clock is read once in so many bytes, and a driven node is polled once in so many.
+const BYTES_PER_TIMING: u64 = 16 << 10;
+const BYTES_PER_POLL: u64 = 240 << 10;
+
+/// What the stations share with the thread that watches them.
+pub struct Run {
+    plan: Plan,
+    dir: Option<PathBuf>,
+    ring_size: u64,
+    payloads: Arc<Payloads>,
+    ready: AtomicU64,
+    has_started: AtomicBool,
+    pub appended: AtomicU64,
+    results: Mutex<Results>,
+}
+
+struct Results {
+    tally: Tally,
+    /// One is due from each consumer, and in a ping from each producer as well.
+    awaited: u64,
+    last_at: Instant,
+}
+
+impl Run {
+    pub fn new(plan: Plan, dir: Option<PathBuf>, ring_size: Option<u64>) -> Self {
+        let awaited = plan.consumers + if plan.ping { plan.producers } else { 0 };
+        let (ready, has_started, appended) = Default::default();
+        Self {
+            plan,
+            dir,
+            ring_size: ring_size.unwrap_or(plan.ring_size(plan.producers)),
+            payloads: Arc::new(Payloads::new(plan.size)),
+            ready,
+            has_started,
+            appended,
+            results: Mutex::new(Results {
+                tally: Tally::default(),
+                awaited,
+                last_at: Instant::now(),
+            }),
+        }
+    }
+
+    pub fn is_ready(&self) -> bool {
+        self.ready.load(Ordering::Relaxed) == self.plan.producers
+    }
+
+    pub fn start(&self) {
+        self.has_started.store(true, Ordering::Relaxed);
+    }
+
+    /// The sum of the results, and when the last came, once all are in.
+    pub fn results(&self) -> Option<(Tally, Instant)> {
+        let results = self.results.lock();
+        (results.awaited == 0).then(|| (results.tally.clone(), results.last_at))
+    }
+
+    fn add_result(&self, tally: &Tally) {
+        let mut results = self.results.lock();
+        results.tally.add(tally);
+        (results.awaited, results.last_at) = (results.awaited.saturating_sub(1), Instant::now());
+    }
+
+    pub fn work(self: Arc<Self>, number: u64, post: &mut Post) -> anyhow::Result<()> {
+        let name = near_name(number);
+        let mut ring = plan::ring(self.dir.as_deref(), &name, self.ring_size)?;
+        (0..self.plan.consumers)
+            .try_for_each(|consumer| ring.expect_consumer(&far_name(consumer)))?;
+        let mut producer = post.node.producer(&name, ring)?;
+        producer.set_timeout(Some(TICK));
+        if number == 0 {
+            let run = self.clone();
+            let gather =
+                move |op: Op<'_>| Ok(run.add_result(&serde_json::from_slice(op.payload())?));
+            post.consumer("results").from("result-*").run(MemorySink::new(gather))?;
+        }
+        self.ready.fetch_add(1, Ordering::Relaxed);
+        while !self.has_started.load(Ordering::Relaxed) {
+            post.idle(TICK / 10 * if self.plan.inline { 1 } else { 200 })?;
+        }
+        if self.plan.ping { self.ping(number, producer, post) } else { self.stream(producer, post) }
+    }
+
+    fn stream(&self, mut producer: Producer, post: &mut Post) -> anyhow::Result<()> {
+        let Plan { group, rate, producers, duration, .. } = self.plan;
+        let (payloads, size) = (&*self.payloads, self.payloads.size);
+        let append_len = 16 + group * (self.plan.size + 4);
+        let untimed = if rate.is_some() { 0 } else { BYTES_PER_TIMING / append_len };
+        let mut scratch = vec![0; group as usize * size];
+        let mut append_group = |producer: &mut Producer, first: u64, headers: &[(&str, &[u8])]| {
+            (0..group as usize).for_each(|nth| {
+                payloads.fill(first + nth as u64, &mut scratch[nth * size..][..size])
+            });
+            let draft = |nth: usize| {
+                Draft::new(&scratch[nth * size..][..size]).headers(if nth == 0 {
+                    headers
+                } else {
+                    &[]
+                })
+            };
+            producer.append_group((0..group as usize).map(draft))
+        };
+
+        let pace = Pace::start(duration, rate.map(|rate| rate as f64 / producers as f64));
+        let (mut index, mut unpolled) = (0, 0);
+        loop {
+            let due_ns = match pace.next(index) {
+                Next::Due(due_ns) => due_ns.to_le_bytes(),
+                Next::Wait(time) => {
+                    post.idle(time)?;
+                    continue;
+                }
+                Next::Over => break,
+            };
+            insist(post, || append_group(&mut producer, index, &[(DUE, &due_ns)]))?;
+            index += group;
+            for _ in 0..untimed {
+                if group == 1 {
+                    insist(post, || {
+                        producer
+                            .append_with(size, |out| Ok(payloads.fill(index, out)).map(|()| size))
+                    })?;
+                } else {
+                    insist(post, || append_group(&mut producer, index, &[]))?;
+                }
+                index += group;
+            }
+            self.appended.fetch_add((1 + untimed) * group, Ordering::Relaxed);
+            unpolled += (1 + untimed) * append_len;
+            if unpolled >= BYTES_PER_POLL {
+                unpolled = 0;
+                post.idle(Duration::ZERO)?;
+            }
+        }
+        insist(post, || append_end(&mut producer, index))
+    }
+
+    /// The handler of the echoes appends the next ping, so no other thread has a part in it.
+    fn ping(
+        self: Arc<Self>,
+        number: u64,
+        mut producer: Producer,
+        post: &mut Post,
+    ) -> anyhow::Result<()> {
+        let (plan, start) = (self.plan, Instant::now());
+        let mut checker = Checker::new(self.payloads.clone(), plan.consumers);
+        let ping = |producer: &mut Producer, payloads: &Payloads| {
+            let index = producer.appended().0;
+            producer.append_with(payloads.size, |out| {
+                Ok(payloads.fill(index, out)).map(|()| payloads.size)
+            })
+        };
+        insist(post, || ping(&mut producer, &self.payloads))?;
+        let (mut sent, mut echoes) = (start, 0);
+        let on_echo = move |op: Op<'_>| -> Result<(), Fault> {
+            if op.header(END).is_none() && echoes + 1 == plan.consumers {
+                let now = Instant::now();
+                if now - start < plan.duration && !signals::should_stop() {
+                    ping(&mut producer, &self.payloads)?;
+                } else {
+                    let count = producer.appended().0;
+                    append_end(&mut producer, count)?;
+                }
+                // The first round trip includes subscribing.
+                if op.seq() > Seq(1) {
+                    checker.tally.latency.record((now - sent).as_nanos() as u64);
+                }
+                sent = now;
+                self.appended.fetch_add(1, Ordering::Relaxed);
+            }
+            echoes = (echoes + 1) % plan.consumers;
+            checker.check(op.producer(), std::iter::once(op));
+            if checker.is_over() {
+                // The far end has counted these ops already.
+                self.add_result(&Tally { ops: 0, ..checker.tally.clone() });
+            }
+            Ok(())
+        };
+        post.consumer(&near_name(number))
+            .from(&format!("echo-{number}-*"))
+            .run(MemorySink::new(on_echo))?;
+        Ok(())
+    }
+}
+
+fn append_end(producer: &mut Producer, count: u64) -> Result<Seq, AppendError> {
+    producer.append(Draft::new("").headers(&[(END, &count.to_le_bytes())]))
+}
+
+/// Appends, letting the node work for as long as the ring is full.
+#[inline]
+fn insist(
+    post: &mut Post,
+    mut append: impl FnMut() -> Result<Seq, AppendError>,
+) -> anyhow::Result<()> {
+    loop {
+        match append() {
+            Ok(_) => return Ok(()),
+            Err(AppendError::Full) => post.idle(Duration::ZERO)?,
+            Err(AppendError::WouldBlock) => post.idle(TICK)?,
+            Err(error) => return Err(error.into()),
+        }
+    }
+}

@@ -1,0 +1,42 @@
+//! When each append of a stream is due.
+
+use std::time::{Duration, Instant};
+
+use super::payload::wall_ns;
+
+pub struct Pace {
+    start: Instant,
+    start_ns: u64,
+    duration: Duration,
+    /// Ops a second, or flat out.
+    rate: Option<f64>,
+}
+
+pub enum Next {
+    /// The op is due, and was so at this time on the wall clock.
+    Due(u64),
+    Wait(Duration),
+    Over,
+}
+
+impl Pace {
+    pub fn start(duration: Duration, rate: Option<f64>) -> Self {
+        // A sleep may by default last 50 µs too long, which would be counted as latency.
+        let _ = rustix::thread::set_current_timer_slack(std::num::NonZeroU64::new(1));
+        Self { start: Instant::now(), start_ns: wall_ns(), duration, rate }
+    }
+
+    /// At a fixed rate an op is due whether or not those before it were on time, so a stall shows
+    /// in the latency of every op that it delays.
+    pub fn next(&self, index: u64) -> Next {
+        let elapsed = self.start.elapsed();
+        let due = self.rate.map_or(elapsed, |rate| Duration::from_secs_f64(index as f64 / rate));
+        if elapsed >= self.duration && index > 0 || crate::signals::should_stop() {
+            Next::Over
+        } else if due > elapsed {
+            Next::Wait((due.min(self.duration).saturating_sub(elapsed)).min(crate::signals::TICK))
+        } else {
+            Next::Due(self.start_ns + due.as_nanos() as u64)
+        }
+    }
+}

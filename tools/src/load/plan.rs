@@ -1,0 +1,115 @@
+//! What a test is to do, as both ends know it.
+
+use std::path::Path;
+use std::time::Duration;
+
+use oncewire::{KIB, MAX_RECORD, MIB, Ring, RingError};
+use serde::{Deserialize, Serialize};
+
+use crate::args::Load;
+
+const MAX_NODES: u64 = 2000;
+const MAX_LINKS: u64 = 4000;
+/// Bounds the memory that a plan can make the far end take.
+const MAX_BYTES_ON_ALL_LINKS: u64 = 256 * MIB;
+/// What an append may take besides its payloads: for each op, and for the header with the time.
+const OP_OVERHEAD: u64 = 4;
+const APPEND_OVERHEAD: u64 = 64;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Plan {
+    /// Tells this test's connections from any other's.
+    pub token: u64,
+    pub size: u64,
+    pub duration: Duration,
+    pub group: u64,
+    pub rate: Option<u64>,
+    pub ping: bool,
+    pub inline: bool,
+    pub on_disk: bool,
+    pub producers: u64,
+    pub consumers: u64,
+    pub control: bool,
+}
+
+impl Plan {
+    pub fn new(args: &Load) -> Self {
+        let &Load { size, seconds, group, rate, ping, inline, producers, consumers, .. } = args;
+        let (token, on_disk, control) = (fastrand::u64(..), args.ring.is_some(), !args.no_control);
+        Self {
+            token,
+            size,
+            duration: seconds,
+            group,
+            rate,
+            ping,
+            inline,
+            on_disk,
+            producers,
+            consumers,
+            control,
+        }
+    }
+
+    pub fn check(&self) -> Result<(), String> {
+        let links = self.producers.saturating_mul(self.consumers);
+        if self.group == 0 || self.rate == Some(0) || self.duration > Duration::from_secs(86_400) {
+            Err("the plan is not one that `load` makes".into())
+        } else if self.append_len() > MAX_RECORD as u64 {
+            Err(format!(
+                "one append of --size times --group is over the limit of {MAX_RECORD} bytes: lower either"
+            ))
+        } else if self.producers.max(self.consumers) > MAX_NODES
+            || !(1..=MAX_LINKS).contains(&links)
+        {
+            Err(format!(
+                "a test has at most {MAX_NODES} producers or consumers, and {MAX_LINKS} links between them"
+            ))
+        } else if links * self.append_len() > MAX_BYTES_ON_ALL_LINKS {
+            Err("one append on every link may take at most 256 MiB in all: use fewer links or smaller appends".into())
+        } else if self.ping && self.group > 1 {
+            Err("--ping keeps one op in flight, so it takes no --group".into())
+        } else {
+            Ok(())
+        }
+    }
+
+    /// The most bytes that one append stores.
+    pub fn append_len(&self) -> u64 {
+        self.size
+            .saturating_add(OP_OVERHEAD)
+            .saturating_mul(self.group)
+            .saturating_add(APPEND_OVERHEAD)
+    }
+
+    /// How long a control runs.
+    pub fn control_duration(&self) -> Duration {
+        self.duration.min(Duration::from_secs(2))
+    }
+
+    /// The size of each of `rings` rings. In memory they are small enough to stay in a cache.
+    pub fn ring_size(&self, rings: u64) -> u64 {
+        let total = if self.on_disk { 64 * MIB } else { 8 * MIB };
+        (total / rings).max(256 * KIB).max(4 * self.append_len())
+    }
+
+    /// Every pair of a producer and a consumer.
+    pub fn links(&self) -> impl Iterator<Item = (u64, u64)> + use<> {
+        let consumers = self.consumers;
+        (0..self.producers)
+            .flat_map(move |producer| (0..consumers).map(move |consumer| (producer, consumer)))
+    }
+}
+
+/// A directory below `dir` that goes when the test does.
+pub fn scratch(dir: &Path) -> anyhow::Result<tempfile::TempDir> {
+    let made = std::fs::create_dir_all(dir)
+        .and_then(|()| tempfile::Builder::new().prefix("load-").tempdir_in(dir));
+    anyhow::Context::with_context(made, || {
+        format!("cannot make a directory for the rings in {dir:?}")
+    })
+}
+
+pub fn ring(dir: Option<&Path>, name: &str, size: u64) -> Result<Ring, RingError> {
+    dir.map_or_else(|| Ring::memory(size), |dir| Ring::open(dir.join(name), size))
+}

@@ -1,0 +1,140 @@
+//! The results of a test, for people and as JSON.
+
+use std::fmt;
+use std::time::Duration;
+
+use indicatif::HumanCount;
+use serde_json::{Value, json};
+
+use super::plan::Plan;
+use super::tally::Tally;
+use super::verify::Faults;
+
+const PERCENTILES: [(&str, f64); 4] = [("p50", 0.5), ("p99", 0.99), ("p999", 0.999), ("max", 1.0)];
+
+pub struct Measured {
+    pub tally: Tally,
+    /// From the first append until the consumers' results were back.
+    pub elapsed: Duration,
+}
+
+impl Measured {
+    fn ops_per_s(&self) -> f64 {
+        self.tally.ops as f64 / self.elapsed.as_secs_f64()
+    }
+
+    fn latency_us(&self, quantile: f64) -> f64 {
+        self.tally.latency.0.value_at_quantile(quantile) as f64 / 1e3
+    }
+
+    fn to_json(&self) -> Value {
+        let latency: serde_json::Map<_, _> = PERCENTILES
+            .iter()
+            .map(|&(name, at)| (name.into(), self.latency_us(at).into()))
+            .collect();
+        json!({ "ops": self.tally.ops, "seconds": self.elapsed.as_secs_f64(), "ops_per_s": self.ops_per_s(), "latency_us": latency })
+    }
+}
+
+pub struct Report {
+    pub plan: Plan,
+    pub oncewire: Measured,
+    pub control: Option<Measured>,
+    pub disk_bytes_per_s: Option<f64>,
+}
+
+impl Report {
+    fn bytes_per_s(&self, measured: &Measured) -> f64 {
+        measured.ops_per_s() * self.plan.size as f64
+    }
+
+    pub fn to_json(&self) -> Value {
+        let Plan { size, group, rate, ping, inline, on_disk, producers, consumers, .. } = self.plan;
+        let mut object = json!({
+            "size": size, "group": group, "rate": rate, "ping": ping, "inline": inline, "on_disk": on_disk,
+            "producers": producers, "consumers": consumers,
+            "bytes_per_s": self.bytes_per_s(&self.oncewire),
+            "control": self.control.as_ref().map(Measured::to_json),
+            "disk_control_bytes_per_s": self.disk_bytes_per_s,
+        });
+        for part in [self.oncewire.to_json(), json!(self.oncewire.tally.faults)] {
+            part.as_object()
+                .into_iter()
+                .flatten()
+                .for_each(|(key, value)| object[key] = value.clone());
+        }
+        object
+    }
+
+    fn row(
+        &self,
+        f: &mut fmt::Formatter<'_>,
+        label: &str,
+        value: impl Fn(&Measured) -> f64,
+    ) -> fmt::Result {
+        write!(f, "{label:<22}{:>14}", number(value(&self.oncewire)))?;
+        match self.control.as_ref().map(&value) {
+            Some(control) if control > 0.0 => {
+                writeln!(f, "{:>14}{:>9.2}×", number(control), value(&self.oncewire) / control)
+            }
+            _ => writeln!(f),
+        }
+    }
+}
+
+fn number(value: f64) -> String {
+    if value < 1000.0 { format!("{value:.1}") } else { HumanCount(value as u64).to_string() }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Plan { size, group, producers, consumers, .. } = self.plan;
+        let pace = match self.plan.rate {
+            _ if self.plan.ping => "one in flight".into(),
+            Some(rate) => format!("{} a second", HumanCount(rate)),
+            None => "flat out".into(),
+        };
+        let ring = if self.plan.on_disk { "disk" } else { "memory" };
+        let commits = if self.plan.inline { "inline" } else { "pooled" };
+        writeln!(
+            f,
+            "{size} B ops, {group} to an append, {pace}; {ring} ring, {commits}, {producers} to {consumers}\n"
+        )?;
+
+        let heading = if self.control.is_some() {
+            format!("{:>14}{:>10}", "raw TCP", "ratio")
+        } else {
+            String::new()
+        };
+        writeln!(f, "{:>36}{heading}", "oncewire")?;
+        self.row(f, "ops/s", Measured::ops_per_s)?;
+        self.row(f, "MB/s", |measured| self.bytes_per_s(measured) / 1e6)?;
+        let latency = if self.plan.ping { "round trip" } else { "latency" };
+        for (name, quantile) in PERCENTILES {
+            self.row(f, &format!("{latency} {}, µs", name.replace("999", "99.9")), |measured| {
+                measured.latency_us(quantile)
+            })?;
+        }
+        if let Some(disk) = self.disk_bytes_per_s {
+            let ratio = self.bytes_per_s(&self.oncewire) / consumers as f64 / disk;
+            writeln!(
+                f,
+                "\nA plain write and fdatasync loop reaches {} MB/s here, so the rings reach {ratio:.2}× that.",
+                number(disk / 1e6)
+            )?;
+        }
+        let Faults { lost, duplicated, reordered, corrupt } = self.oncewire.tally.faults;
+        let ops = HumanCount(self.oncewire.tally.ops);
+        writeln!(
+            f,
+            "\n{ops} ops verified: {lost} lost, {duplicated} duplicated, {reordered} reordered, {corrupt} corrupt"
+        )?;
+        if !self.plan.ping && self.plan.rate.is_none() {
+            writeln!(
+                f,
+                "Flat out, latency is time spent in full queues. For the link's own, use --ping or --rate."
+            )?;
+        }
+        Ok(())
+    }
+}

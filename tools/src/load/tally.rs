@@ -1,0 +1,121 @@
+//! What a consumer has counted and timed.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use hdrhistogram::Histogram;
+use oncewire::{Batch, Op};
+use serde::{Deserialize, Serialize};
+
+use super::payload::{self, DUE, END, Payloads};
+use super::verify::{Faults, Verifier};
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Tally {
+    pub ops: u64,
+    pub faults: Faults,
+    pub latency: Latency,
+}
+
+impl Tally {
+    pub fn add(&mut self, other: &Self) {
+        self.ops = self.ops.saturating_add(other.ops);
+        self.faults.add(other.faults);
+        self.latency.0.add(&other.latency.0).expect("both have the same bounds");
+    }
+}
+
+/// Times in nanoseconds, to three digits, up to an hour.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(from = "Vec<(u64, u64)>", into = "Vec<(u64, u64)>")]
+pub struct Latency(pub Histogram<u64>);
+
+impl Latency {
+    pub fn record(&mut self, nanos: u64) {
+        self.0.saturating_record(nanos);
+    }
+}
+
+impl Default for Latency {
+    fn default() -> Self {
+        Self(Histogram::new_with_bounds(16, 3_600_000_000_000, 3).expect("the bounds are valid"))
+    }
+}
+
+impl From<Vec<(u64, u64)>> for Latency {
+    fn from(counts: Vec<(u64, u64)>) -> Self {
+        let mut latency = Self::default();
+        counts.into_iter().for_each(|(nanos, count)| latency.0.saturating_record_n(nanos, count));
+        latency
+    }
+}
+
+impl From<Latency> for Vec<(u64, u64)> {
+    fn from(latency: Latency) -> Self {
+        latency
+            .0
+            .iter_recorded()
+            .map(|step| (step.value_iterated_to(), step.count_at_value()))
+            .collect()
+    }
+}
+
+/// Verifies the ops of several producers, until each has sent its end.
+pub struct Checker {
+    payloads: Arc<Payloads>,
+    verifiers: BTreeMap<String, Verifier>,
+    /// How many producers have yet to end.
+    running: u64,
+    /// What to add to this host's clock to get the producers'.
+    pub clock_offset_ns: i64,
+    pub tally: Tally,
+}
+
+impl Checker {
+    pub fn new(payloads: Arc<Payloads>, producers: u64) -> Self {
+        Self {
+            payloads,
+            verifiers: BTreeMap::new(),
+            running: producers,
+            clock_offset_ns: 0,
+            tally: Tally::default(),
+        }
+    }
+
+    pub fn is_over(&self) -> bool {
+        self.running == 0
+    }
+
+    pub fn check_batch(&mut self, batch: &Batch) {
+        self.check(batch.producer(), batch.ops());
+    }
+
+    #[inline]
+    pub fn check<'a>(&mut self, producer: &str, ops: impl Iterator<Item = Op<'a>>) {
+        if !self.verifiers.contains_key(producer) {
+            self.verifiers.insert(producer.into(), Verifier::default());
+        }
+        let verifier = self.verifiers.get_mut(producer).expect("it was just made");
+        let mut now_ns = None;
+        for op in ops {
+            match op.headers().next() {
+                Some((END, sent)) => {
+                    self.tally.faults.add(verifier.finish(payload::number(sent).unwrap_or(0)));
+                    self.running = self.running.saturating_sub(1);
+                    continue;
+                }
+                Some((DUE, due)) => {
+                    let now_ns = *now_ns.get_or_insert_with(|| {
+                        payload::wall_ns().saturating_add_signed(self.clock_offset_ns)
+                    });
+                    self.tally
+                        .latency
+                        .record(now_ns.saturating_sub(payload::number(due).unwrap_or(0)));
+                }
+                _ => {}
+            }
+            verifier.see(self.payloads.identify(op.payload(), op.seq().0.wrapping_sub(1)));
+            self.tally.ops += 1;
+        }
+    }
+}

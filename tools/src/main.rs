@@ -1,0 +1,66 @@
+//! The `oncewire` command. It uses nothing but the library's public API.
+
+mod args;
+mod console;
+mod lines;
+mod load;
+mod recv;
+mod send;
+mod signals;
+mod units;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+use oncewire::{AppendError, Halt, RingError, Stopped, WaitError};
+
+use crate::args::{Cli, Command};
+
+fn main() -> ExitCode {
+    let command = Cli::parse().command;
+    let outcome = signals::watch().and_then(|()| match command {
+        Command::Load(args) => load::run(&args),
+        Command::Serve(args) => load::serve(&args),
+        Command::Send(args) => send::run(args),
+        Command::Recv(args) => recv::run(&args),
+    });
+    outcome.map_or_else(
+        |error| {
+            console::say(format_args!("{error:#}"));
+            ExitCode::from(exit_status(&error))
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}
+
+/// 3 if delivery has halted, 2 for wrong usage, and 1 for any other failure.
+fn exit_status(error: &anyhow::Error) -> u8 {
+    let stopped = match (error.downcast_ref(), error.downcast_ref()) {
+        (Some(AppendError::Stopped(stopped)), _) | (_, Some(WaitError::Stopped(stopped))) => {
+            Some(stopped)
+        }
+        _ => error.downcast_ref(),
+    };
+    if error.is::<Halt>()
+        || matches!(stopped, Some(Stopped::Superseded(_)))
+        || matches!(error.downcast_ref(), Some(WaitError::Halted(_)))
+        || matches!(error.downcast_ref(), Some(RingError::Damaged { .. }))
+    {
+        3
+    } else if error.is::<args::Usage>()
+        || error.is::<oncewire::InvalidName>()
+        || matches!(error.downcast_ref(), Some(RingError::Capacity(_) | RingError::Name(_)))
+        || matches!(
+            error.downcast_ref(),
+            Some(
+                oncewire::Error::Name(_)
+                    | oncewire::Error::Address(_)
+                    | oncewire::Error::Setting(_)
+            )
+        )
+    {
+        2
+    } else {
+        1
+    }
+}

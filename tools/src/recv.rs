@@ -1,0 +1,136 @@
+//! `oncewire recv`: ops as lines, on stdout or exactly once in a file.
+
+use std::fs::File;
+use std::io::{self, IsTerminal, Write};
+use std::os::fd::AsFd;
+use std::sync::{Arc, OnceLock};
+
+use anyhow::{Context, bail};
+use indicatif::HumanCount;
+use oncewire::{Checkpoint, Event, Fault, FileSink, Group, Op, Sink};
+use rustix::event::{PollFd, PollFlags, poll};
+
+use crate::args::Recv;
+use crate::console::Console;
+use crate::signals::{self, TICK};
+
+pub fn run(args: &Recv) -> anyhow::Result<()> {
+    args.linking.addresses.require("")?;
+    let mut console = Console::new(args.linking.verbose);
+    Checkpoint::default().set(&args.consumer, oncewire::Position::START)?;
+    let node = args.linking.node("recv", &args.consumer).spawn()?;
+    console.listening(&node, &args.linking.addresses.listen);
+    let builder = args
+        .from
+        .iter()
+        .fold(node.consumer(&args.consumer), |builder, pattern| builder.from(pattern));
+    let format = if args.label { labelled } else { plain };
+    let broken = Arc::new(OnceLock::new());
+    let consumer = if let Some(path) = &args.out {
+        builder.run(FileSink::open(path)?.format(format))?
+    } else {
+        if io::stdout().is_terminal() {
+            console.hide_progress();
+        }
+        let out = File::from(
+            io::stdout().as_fd().try_clone_to_owned().context("cannot write to stdout")?,
+        );
+        builder.run(Stdout {
+            out,
+            format,
+            buffer: Vec::new(),
+            checkpoint: Checkpoint::default(),
+            broken: broken.clone(),
+        })?
+    };
+
+    while !signals::should_stop() {
+        let event = node.next_event(TICK);
+        match (broken.get(), event) {
+            (Some(error), _) if error.kind() == io::ErrorKind::BrokenPipe => return Ok(()),
+            (Some(error), _) => bail!("cannot write to stdout: {error}"),
+            (None, Some(Event::Failing { reason, .. })) => {
+                bail!("{reason}. Mend that and run again: nothing is lost")
+            }
+            (None, Some(Event::Halted { .. }) | None) => {}
+            (None, Some(event)) => console.event(&event),
+        }
+        let producers = consumer.producers();
+        if let Some(halt) = producers.iter().find_map(|producer| producer.halt.clone()) {
+            return Err(halt.into());
+        }
+        console.progress(|| {
+            let ops = producers.iter().map(|producer| producer.progress.committed.seq.0).sum();
+            format!(
+                "{} ops committed; producers: {}, links: {}",
+                HumanCount(ops),
+                producers.len(),
+                node.peers().len()
+            )
+        });
+    }
+    // A write to stdout may never return, so only a file is waited for.
+    Ok(if args.out.is_some() {
+        consumer.stop()?
+    })
+}
+
+fn plain(op: Op<'_>, out: &mut Vec<u8>) {
+    out.extend_from_slice(op.payload());
+    out.push(b'\n');
+}
+
+fn labelled(op: Op<'_>, out: &mut Vec<u8>) {
+    write!(out, "{}\t{}\t", op.producer(), op.seq()).expect("a vector can be written");
+    plain(op, out);
+}
+
+/// Stdout has no transactions, so its positions last only as long as the process.
+struct Stdout {
+    out: File,
+    format: fn(Op<'_>, &mut Vec<u8>),
+    buffer: Vec<u8>,
+    checkpoint: Checkpoint,
+    /// After a failed write nobody knows how much went out, so nothing is written again.
+    broken: Arc<OnceLock<io::Error>>,
+}
+
+impl Stdout {
+    fn write(&mut self, group: &Group<'_>) -> io::Result<()> {
+        for batch in group.batches() {
+            self.buffer.clear();
+            batch.ops().for_each(|op| (self.format)(op, &mut self.buffer));
+            let mut rest = &self.buffer[..];
+            while !rest.is_empty() {
+                match self.out.write(rest) {
+                    Ok(len) => rest = &rest[len..],
+                    Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                    // Some parents hand down a pipe that does not block.
+                    Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                        let _ = poll(&mut [PollFd::new(&self.out, PollFlags::OUT)], None);
+                    }
+                    Err(error) => return Err(error),
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Sink for Stdout {
+    fn load(&mut self) -> Result<Checkpoint, Fault> {
+        self.broken
+            .get()
+            .map_or_else(|| Ok(self.checkpoint.clone()), |error| Err(error.to_string().into()))
+    }
+
+    fn commit(&mut self, group: Group<'_>) -> Result<(), Fault> {
+        self.write(&group).map_err(|error| self.broken.get_or_init(|| error).to_string())?;
+        self.checkpoint.apply(&group);
+        Ok(())
+    }
+
+    fn sync(&mut self) -> Result<(), Fault> {
+        Ok(())
+    }
+}

@@ -1,0 +1,232 @@
+//! `oncewire send`: lines into a ring, and the ring to its consumers.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, mpsc};
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Context, bail};
+use indicatif::HumanCount;
+use oncewire::{AppendError, MIB, Producer, Registered, Ring, Stopped, Until, WaitError};
+use parking_lot::Mutex;
+
+use crate::args::Send;
+use crate::console::Console;
+use crate::lines::{Line, Lines};
+use crate::signals::{self, TICK};
+
+const DEFAULT_RING_SIZE: u64 = 256 * MIB;
+
+/// What the appending thread shows the one that minds the terminal and the signals.
+#[derive(Default)]
+struct Status {
+    appended: AtomicU64,
+    waiting_for: Mutex<String>,
+}
+
+pub fn run(args: Send) -> anyhow::Result<()> {
+    if !args.no_wait {
+        args.linking.addresses.require(", or --no-wait to fill the ring only")?;
+    }
+    let console = Console::new(args.linking.verbose);
+    // Whatever can be refused is refused before a ring is made.
+    oncewire::Checkpoint::default().set(&args.producer, oncewire::Position::START)?;
+    let input = Input::open(&args)?;
+    let node = args.linking.node("send", &args.producer).spawn()?;
+    console.listening(&node, &args.linking.addresses.listen);
+    let producer = node.producer(&args.producer, open_ring(&args, &console)?)?;
+    for consumer in args.forget.iter().filter(|consumer| !producer.forget(consumer)) {
+        console.say(format_args!(
+            "consumer {consumer:?} is not registered, so there is nothing to forget"
+        ));
+    }
+
+    // A read of stdin cannot be interrupted, so it gets a thread that can be left behind.
+    let (status, (report, outcome)) = (Arc::new(Status::default()), mpsc::channel());
+    let mut sender = Sender { producer, args, status: status.clone() };
+    thread::Builder::new().spawn(move || {
+        report.send(sender.send(input).and_then(|()| Ok(sender.producer.close()?)))
+    })?;
+    while !signals::should_stop() {
+        let outcome = outcome.recv_timeout(TICK);
+        std::iter::from_fn(|| node.next_event(Duration::ZERO))
+            .for_each(|event| console.event(&event));
+        match outcome {
+            Err(mpsc::RecvTimeoutError::Timeout) => {}
+            outcome => return outcome?,
+        }
+        console.progress(|| {
+            format!(
+                "{} ops appended{}",
+                HumanCount(status.appended.load(Ordering::Relaxed)),
+                status.waiting_for.lock()
+            )
+        });
+    }
+
+    drop(node);
+    let outcome = outcome.recv_timeout(2 * TICK).unwrap_or(Ok(()));
+    let appended = status.appended.load(Ordering::Relaxed);
+    match outcome {
+        Err(error)
+            if matches!(error.downcast_ref(), Some(AppendError::Stopped(Stopped::Closed))) =>
+        {
+            bail!(
+                "stopped after op {appended}, before the end of the input: run again with --resume to go on"
+            )
+        }
+        Err(error)
+            if !matches!(error.downcast_ref(), Some(WaitError::Stopped(Stopped::Closed))) =>
+        {
+            Err(error)
+        }
+        _ => {
+            console.remark(format_args!(
+                "stopped after op {appended}; the ring keeps what is not delivered yet"
+            ));
+            Ok(())
+        }
+    }
+}
+
+fn open_ring(args: &Send, console: &Console) -> anyhow::Result<Ring> {
+    let mut ring = Ring::open(&args.ring, args.ring_size.unwrap_or(DEFAULT_RING_SIZE))?;
+    if args.ring_size.is_some_and(|size| size != ring.capacity()) {
+        console.say(format_args!(
+            "the ring keeps the {} bytes that it was made with",
+            ring.capacity()
+        ));
+    }
+    args.expect.iter().try_for_each(|consumer| ring.expect_consumer(consumer))?;
+    Ok(ring)
+}
+
+/// The input, opened here unless opening it could block.
+enum Input {
+    Stdin,
+    File(File),
+    Fifo(std::path::PathBuf),
+}
+
+impl Input {
+    fn open(args: &Send) -> anyhow::Result<Self> {
+        let Some(path) = args.file.as_ref().filter(|path| path.as_os_str() != "-") else {
+            return Ok(Self::Stdin);
+        };
+        let unreadable = || format!("cannot read {path:?}");
+        match path.metadata().with_context(unreadable)?.file_type() {
+            kind if kind.is_dir() => bail!("{path:?} is a directory: name a file of lines"),
+            kind if kind.is_file() => Ok(Self::File(File::open(path).with_context(unreadable)?)),
+            _ => Ok(Self::Fifo(path.clone())),
+        }
+    }
+
+    fn reader(self) -> io::Result<Box<dyn Read>> {
+        Ok(match self {
+            Self::Stdin => Box::new(io::stdin().lock()),
+            Self::File(file) => Box::new(file),
+            Self::Fifo(path) => Box::new(File::open(path)?),
+        })
+    }
+}
+
+struct Sender {
+    producer: Producer,
+    args: Send,
+    status: Arc<Status>,
+}
+
+impl Sender {
+    fn send(&mut self, input: Input) -> anyhow::Result<()> {
+        const UNREADABLE: &str = "cannot read the input";
+        let mut lines = Lines::new(input.reader().context(UNREADABLE)?);
+        let before = self.producer.appended().0;
+        self.status.appended.store(before, Ordering::Relaxed);
+        let mut number =
+            if self.args.resume { lines.skip(before).context(UNREADABLE)? } else { 0 };
+        if self.args.resume && (1..before).contains(&number) {
+            crate::console::say(format_args!(
+                "the input ends after line {number}, but {before} ops were appended before: is it the same input?"
+            ));
+        }
+        let max_len = self.producer.max_payload();
+        while let Some(line) = lines.next(max_len).context(UNREADABLE)? {
+            number += 1;
+            let Line::Whole(line) = line else {
+                let way_out = if max_len < oncewire::MAX_RECORD {
+                    ", or use a new ring with a larger --ring-size"
+                } else {
+                    ""
+                };
+                bail!(
+                    "line {number} is over the limit of {max_len} bytes for one op: split it and run again with \
+                     --resume{way_out}. The lines before it are in the ring"
+                );
+            };
+            self.append(line, number)?;
+        }
+        if self.args.no_wait { Ok(()) } else { self.deliver() }
+    }
+
+    fn append(&mut self, line: &[u8], number: u64) -> anyhow::Result<()> {
+        let mut has_waited = false;
+        let seq = loop {
+            match self.producer.append_timeout(line, Duration::from_millis(500)) {
+                Err(AppendError::Full) => {}
+                outcome => break outcome?,
+            }
+            if self.args.linking.addresses.is_empty() && has_waited {
+                bail!(
+                    "the ring is full at line {number}, and there is no link to drain it: run again with --resume \
+                     and a link, or use a new ring with a larger --ring-size"
+                );
+            }
+            has_waited =
+                self.producer.wait(self.producer.appended(), Until::Synced, Duration::ZERO).is_ok();
+            self.note_laggards()?;
+        };
+        if has_waited {
+            self.status.waiting_for.lock().clear();
+        }
+        self.status.appended.store(seq.0, Ordering::Relaxed);
+        Ok(())
+    }
+
+    fn deliver(&self) -> anyhow::Result<()> {
+        loop {
+            match self.producer.wait(self.producer.appended(), Until::Durable, 4 * TICK) {
+                Err(WaitError::TimedOut) => {}
+                Err(WaitError::Halted(_)) => thread::sleep(TICK),
+                outcome => return Ok(outcome?),
+            }
+            self.note_laggards()?;
+        }
+    }
+
+    /// Shows who is waited for. Fails if one has halted, once the others that are here have caught up.
+    fn note_laggards(&self) -> anyhow::Result<()> {
+        let mut laggards = self.producer.consumers();
+        laggards.retain(|consumer| consumer.progress.durable.seq < self.producer.appended());
+        if let Some((name, halt)) =
+            laggards.iter().find_map(|consumer| Some((&consumer.name, consumer.halt.clone()?)))
+            && !laggards.iter().any(|consumer| consumer.linked)
+        {
+            return Err(halt).context(format!(
+                "consumer {name:?} cannot be served (to go on without it, use --forget)"
+            ));
+        }
+        let describe = |Registered { name, progress, linked, .. }: &Registered| {
+            format!(
+                "{name} (at {}{})",
+                HumanCount(progress.durable.seq.0),
+                if *linked { "" } else { ", not linked" }
+            )
+        };
+        let names = laggards.iter().map(describe).reduce(|all, one| format!("{all}, {one}"));
+        *self.status.waiting_for.lock() =
+            format!("; waiting for {}", names.as_deref().unwrap_or("a consumer"));
+        Ok(())
+    }
+}

@@ -1,0 +1,82 @@
+//! Sizes, rates, times and addresses as people type them.
+
+use std::time::Duration;
+
+/// `k`, `M` and `G` are powers of 1,000, and `Ki`, `Mi` and `Gi` of 1,024.
+pub fn size(text: &str) -> Result<u64, String> {
+    number(text).ok_or_else(|| "write a size such as 64, 100k, 64MiB or 1_000_000".into())
+}
+
+pub fn count(text: &str) -> Result<u64, String> {
+    number(text)
+        .filter(|&count| count > 0)
+        .ok_or_else(|| "write a number above 0, such as 64, 100k or 1_000_000".into())
+}
+
+pub fn rate(text: &str) -> Result<u64, String> {
+    count(text.trim().trim_end_matches("/s"))
+}
+
+fn number(text: &str) -> Option<u64> {
+    // A comma groups thousands; in "1,5M" it would be a decimal mark, so that is refused.
+    let is_thousands = |part: &str| part.bytes().take_while(u8::is_ascii_digit).count() == 3;
+    text.split(',').skip(1).all(is_thousands).then_some(())?;
+    parse_size::parse_size(text.trim().replace(',', "")).ok()
+}
+
+pub fn seconds(text: &str) -> Result<Duration, String> {
+    let text = text.trim().to_lowercase();
+    let units = [("ms", 1e-3), ("s", 1.0), ("min", 60.0), ("m", 60.0), ("h", 3600.0), ("", 1.0)];
+    let seconds = units.iter().find_map(|(unit, scale)| {
+        Some(text.strip_suffix(unit)?.trim().parse::<f64>().ok()? * scale)
+    });
+    let seconds = seconds.filter(|seconds| (0.001..=86_400.0).contains(seconds));
+    seconds
+        .map(Duration::from_secs_f64)
+        .ok_or_else(|| "write a time from 1ms to 24h, such as 3, 0.5 or 2m".into())
+}
+
+pub fn address(text: &str) -> Result<String, String> {
+    match text.trim().rsplit_once(':') {
+        Some((host, port))
+            if !host.is_empty() && !host.contains(['/', ' ']) && port.parse::<u16>().is_ok() =>
+        {
+            Ok(text.trim().into())
+        }
+        _ => Err("write HOST:PORT, such as 127.0.0.1:7400 or [::1]:7400".into()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes_read_as_people_type_them() {
+        let cases = [
+            ("64MiB", 64 << 20),
+            ("64M", 64_000_000),
+            (" 64 mb ", 64_000_000),
+            ("1.5kib", 1536),
+            ("0", 0),
+        ];
+        for (text, bytes) in cases.into_iter().chain([("1_000_000", 1_000_000), ("1,000", 1000)]) {
+            assert_eq!(size(text), Ok(bytes), "{text}");
+        }
+        for text in ["", "-1", "1,5M", "lots", "99999999999999999999"] {
+            assert!(size(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn rates_and_times_take_units_and_refuse_nonsense() {
+        assert_eq!(rate("100k/s"), Ok(100_000));
+        assert!(rate("0").is_err());
+        for (text, millis) in [("3", 3000), ("0.5", 500), ("250 ms", 250), ("2m", 120_000)] {
+            assert_eq!(seconds(text), Ok(Duration::from_millis(millis)), "{text}");
+        }
+        for text in ["0", "-1", "nan", "inf", "1e30", "soon"] {
+            assert!(seconds(text).is_err(), "{text}");
+        }
+    }
+}
