@@ -28,10 +28,15 @@ impl Doorbell {
         }
     }
 
-    /// Calls `look_then_sleep`, which must look for work once more, and sleep only if it finds none.
-    pub fn park<T>(&self, look_then_sleep: impl FnOnce() -> T) -> T {
+    /// Has the next ring wake the sleeper, who must look for work once more after this.
+    pub fn arm(&self) {
         self.parked.store(true, Ordering::Relaxed);
         fence(Ordering::SeqCst);
+    }
+
+    /// Calls `look_then_sleep`, which must look for work once more, and sleep only if it finds none.
+    pub fn park<T>(&self, look_then_sleep: impl FnOnce() -> T) -> T {
+        self.arm();
         let result = look_then_sleep();
         self.parked.store(false, Ordering::Relaxed);
         result

@@ -5,6 +5,7 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU8;
 
+use crossbeam_utils::sync::Parker;
 use parking_lot::{Condvar, Mutex};
 
 use super::job::{Kit, Prepare};
@@ -60,7 +61,7 @@ impl ConsumerBuilder {
             patterns: Vec::new(),
             is_inline: false,
             workers: None,
-            window: 4 << 20,
+            window: std::env::var("WIN").map_or(4096, |w| w.parse().unwrap()) << 10,
             on_failure: OnFailure::Retry,
             attempts: 3,
         };
@@ -165,7 +166,9 @@ impl<T: 'static> ConsumerBuilder<T> {
         let kits = sinks.into_iter().map(Kit::new);
         let schedule =
             Schedule::new(rules, kits, checkpoint, membership.rng(), membership.events().clone());
-        let (wake, tokens) = crossbeam_channel::bounded(workers);
+        let parkers = Vec::from_iter(
+            (0..if settings.is_inline { 0 } else { workers }).map(|_| Parker::new()),
+        );
         let scheduler = Arc::new(Scheduler {
             name,
             patterns,
@@ -174,10 +177,9 @@ impl<T: 'static> ConsumerBuilder<T> {
             changed: Condvar::new(),
             urgency: AtomicU8::new(0),
             loop_bell: membership.bell().clone(),
-            workers: (!settings.is_inline).then_some(wake),
+            workers: parkers.iter().map(|parker| parker.unparker().clone()).collect(),
         });
-        let workers = if settings.is_inline { 0 } else { workers };
-        let started = pool::spawn(&scheduler, workers, &tokens).map_err(Error::Io);
+        let started = pool::spawn(&scheduler, parkers).map_err(Error::Io);
         started
             .and_then(|()| membership.add_consumer(&scheduler))
             .inspect_err(|_| scheduler.stop())?;

@@ -1,33 +1,31 @@
 //! The threads of a pooled consumer.
+//!
+//! An idle worker parks at once. A channel's receiver would first yield, and on a busy core that
+//! puts it behind every other thread just before its next batch comes.
 
 use std::io;
 use std::sync::Arc;
+use std::thread;
 use std::time::Instant;
 
-use crossbeam_channel::Receiver;
+use crossbeam_utils::sync::Parker;
 
 use super::Scheduler;
 use crate::patience::NoBlocking;
 
-/// Starts workers that end when the consumer has stopped. They sleep on `tokens`.
-pub(super) fn spawn(
-    scheduler: &Arc<Scheduler>,
-    workers: usize,
-    tokens: &Receiver<()>,
-) -> io::Result<()> {
-    (0..workers).try_for_each(|_| {
-        let (scheduler, tokens) = (scheduler.clone(), tokens.clone());
-        std::thread::Builder::new()
-            .name("oncewire-work".into())
-            .spawn(move || work(&scheduler, &tokens))
-            .map(drop)
+/// Starts a worker for each parker. They end when the consumer has stopped.
+pub(super) fn spawn(scheduler: &Arc<Scheduler>, parkers: Vec<Parker>) -> io::Result<()> {
+    parkers.into_iter().enumerate().try_for_each(|(number, parker)| {
+        let (scheduler, thread) =
+            (scheduler.clone(), thread::Builder::new().name("oncewire-work".into()));
+        thread.spawn(move || work(&scheduler, number, &parker)).map(drop)
     })
 }
 
-fn work(scheduler: &Scheduler, tokens: &Receiver<()>) {
+fn work(scheduler: &Scheduler, number: usize, parker: &Parker) {
     let _no_blocking = NoBlocking::on_this_thread();
-    let mut schedule = scheduler.lock();
     let mut now = Instant::now();
+    let mut schedule = scheduler.lock();
     while !schedule.is_over() {
         if let Some(job) = schedule.next_job(now) {
             drop(schedule);
@@ -36,17 +34,17 @@ fn work(scheduler: &Scheduler, tokens: &Receiver<()>) {
             schedule = scheduler.lock();
             schedule.finish(outcome, now);
         } else {
-            let deadline = schedule.deadline().filter(|_| !schedule.is_stopping);
-            schedule.idle_workers += 1;
+            let deadline = schedule.deadline();
+            schedule.idle_workers.push(number);
             schedule.wakes_workers = false;
             drop(schedule);
             match deadline {
-                Some(deadline) => drop(tokens.recv_deadline(deadline)),
-                None => drop(tokens.recv()),
+                Some(deadline) => drop(parker.park_deadline(deadline)),
+                None => parker.park(),
             }
             now = Instant::now();
             schedule = scheduler.lock();
-            schedule.idle_workers -= 1;
+            schedule.idle_workers.retain(|&idle| idle != number);
         }
     }
 }

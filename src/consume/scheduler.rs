@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering};
 use std::time::Instant;
 
-use crossbeam_channel::Sender;
+use crossbeam_utils::sync::Unparker;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::job::Prepare;
@@ -33,8 +33,8 @@ pub(crate) struct Scheduler {
     /// `schedule.urgency`, readable without the lock.
     pub(super) urgency: AtomicU8,
     pub(super) loop_bell: Arc<Doorbell>,
-    /// A token wakes an idle worker. An inline consumer has none.
-    pub(super) workers: Option<Sender<()>>,
+    /// An inline consumer has none.
+    pub(super) workers: Vec<Unparker>,
 }
 
 /// The locked schedule. Unlocking it wakes whoever has to act on what changed.
@@ -51,7 +51,7 @@ impl Scheduler {
     }
 
     pub fn is_inline(&self) -> bool {
-        self.workers.is_none()
+        self.workers.is_empty()
     }
 
     pub fn urgency(&self) -> Urgency {
@@ -103,15 +103,16 @@ impl DerefMut for Locked<'_> {
 impl Drop for Locked<'_> {
     fn drop(&mut self) {
         let scheduler = self.scheduler;
-        let wake_worker = self.wakes_workers && self.idle_workers > 0 && self.has_work();
+        let is_needed = self.wakes_workers && !self.idle_workers.is_empty() && self.has_work();
+        let worker = self.idle_workers.pop_if(|_| is_needed);
         let (before, after) = (scheduler.urgency(), self.urgency);
         if after != before {
             scheduler.urgency.store(after as u8, Ordering::Release);
         }
         // Unlock first, or whoever is woken would only sleep again on the lock.
         self.schedule = None;
-        if let Some(workers) = scheduler.workers.as_ref().filter(|_| wake_worker) {
-            let _ = workers.try_send(());
+        if let Some(worker) = worker {
+            scheduler.workers[worker].unpark();
         }
         if after > before {
             scheduler.loop_bell.ring();

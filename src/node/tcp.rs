@@ -69,7 +69,13 @@ impl Tcp {
     }
 }
 
-fn tune(socket: &socket2::Socket, _peer: SocketAddr) -> io::Result<()> {
+fn tune(socket: &socket2::Socket, peer: SocketAddr) -> io::Result<()> {
+    if peer.ip().is_loopback()
+        && let Ok(n) = std::env::var("SB")
+    {
+        socket.set_send_buffer_size(n.parse::<usize>().unwrap() << 10)?;
+        socket.set_recv_buffer_size(n.parse::<usize>().unwrap() << 10)?;
+    }
     socket.set_tcp_nodelay(true)
 }
 

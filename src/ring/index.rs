@@ -117,6 +117,10 @@ impl Index {
         limit: u64,
         max_len: usize,
     ) -> Result<Option<Span>, Unreadable> {
+        // The tail may have passed a pad before which the reader still stands.
+        if from.position == self.tail.position {
+            from.offset = from.offset.max(self.tail.offset);
+        }
         while from.offset < limit {
             let (start, lap_end) = (from.offset, map.lap_end(from.offset));
             let end = limit.min(lap_end);

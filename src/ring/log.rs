@@ -26,6 +26,10 @@ pub(crate) struct Log {
     /// Counts the changes to the state that the loop has to act on.
     pub(super) news: AtomicU64,
     pub(super) loop_bell: Arc<Doorbell>,
+    /// Rung by each append to a ring in memory, and armed only while a subscription waits for one.
+    /// It counts in `answers` and rings the loop's bell, so appends to a backlog wake nobody.
+    pub(super) append_bell: Arc<Doorbell>,
+    pub(super) answers: Arc<AtomicU64>,
     /// A ring in memory has no syncer.
     pub(super) syncer_bell: Option<Arc<Doorbell>>,
 }
@@ -84,13 +88,21 @@ impl Log {
 
     /// The offset up to which records may be sent.
     #[inline]
-    pub fn released(&self) -> u64 {
+    fn released(&self) -> u64 {
         if self.is_on_disk() { self.synced.load(Ordering::Acquire) } else { self.map.head() }
     }
 
     /// Changes whenever the loop has something new to send or to do.
     pub fn version(&self) -> (u64, u64) {
-        (self.released(), self.news.load(Ordering::Acquire))
+        (self.answers.load(Ordering::Acquire), self.news.load(Ordering::Acquire))
+    }
+
+    /// Whether anything is released after `cursor`. If not, the version changes once there is.
+    pub fn has_more(&self, cursor: Cursor) -> bool {
+        cursor.offset < self.released() || {
+            self.append_bell.arm();
+            cursor.offset < self.released()
+        }
     }
 
     pub(super) fn tell_loop(&self) {

@@ -68,7 +68,8 @@ impl Mapping {
             readers: Mutex::new(Readers { floor: filled.start, leases: Slab::new() }),
         });
         let index = (filled.end % capacity) as usize;
-        (Pen { map: map.clone(), head: filled.end, index, floor: filled.start }, map)
+        let (head, limit) = (filled.end, filled.start + capacity);
+        (Pen { map: map.clone(), head, index, limit, capacity: capacity as usize }, map)
     }
 }
 
@@ -156,7 +157,9 @@ pub(crate) struct Pen {
     head: u64,
     /// `head % capacity`.
     index: usize,
-    floor: u64,
+    /// `floor + capacity`.
+    limit: u64,
+    capacity: usize,
 }
 
 impl Pen {
@@ -168,13 +171,13 @@ impl Pen {
     /// The bytes that can be published before more must be reclaimed.
     #[inline]
     pub fn room(&self) -> usize {
-        (self.floor + self.map.capacity() - self.head) as usize
+        (self.limit - self.head) as usize
     }
 
     /// The bytes from the head to the end of its lap.
     #[inline]
     pub fn lap_left(&self) -> usize {
-        self.map.memory.raw.len() - self.index
+        self.capacity - self.index
     }
 
     /// The next `len` bytes, which must fit both the room and the lap.
@@ -202,8 +205,8 @@ impl Pen {
         let offset = offset.min(self.head);
         let mut readers = self.map.readers.lock();
         let free = readers.leases.iter().fold(offset, |free, (_, &start)| free.min(start));
-        self.floor = self.floor.max(free);
-        readers.floor = self.floor;
+        readers.floor = readers.floor.max(free);
+        self.limit = readers.floor + self.capacity as u64;
         free == offset
     }
 }

@@ -20,7 +20,7 @@ mod writer;
 use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use parking_lot::{Condvar, Mutex};
 
@@ -158,6 +158,12 @@ impl Ring {
             asked: Asked::default(),
             stopped: None,
         };
+        let answers = Arc::new(AtomicU64::new(0));
+        let (count, bell) = (answers.clone(), loop_bell.clone());
+        let append_bell = Doorbell::new(move || {
+            count.fetch_add(1, Ordering::Release);
+            bell.ring();
+        });
         let log = Arc::new(Log {
             producer,
             map,
@@ -167,6 +173,8 @@ impl Ring {
             stopped: AtomicBool::new(false),
             news: AtomicU64::new(0),
             loop_bell,
+            append_bell: Arc::new(append_bell),
+            answers,
             syncer_bell: disk.is_some().then(|| Arc::new(syncer_bell)),
         });
         let syncer = disk.map(|disk| Syncer::new(log.clone(), disk, header));

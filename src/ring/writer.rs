@@ -18,9 +18,11 @@ pub(crate) struct Writer {
     pub log: Arc<Log>,
     pen: Pen,
     position: Position,
-    /// The syncer's bell, or the loop's if there is nothing to sync.
+    /// The syncer's bell, or the log's own if there is nothing to sync.
     bell: Arc<Doorbell>,
     next_mark: u64,
+    /// A record that ends by this offset needs no further check.
+    clear_to: u64,
     /// Room that ops leave free, so that a full ring can take the epoch record of its next opening.
     reserve: usize,
     /// The epoch record of this opening, until it is written.
@@ -32,12 +34,13 @@ impl Writer {
     /// waits for the first append instead: the ring must open, or it could never be drained.
     pub(super) fn open(log: Arc<Log>, pen: Pen, opening: Opening) -> Self {
         let mut writer = Self {
-            bell: log.syncer_bell.as_ref().unwrap_or(&log.loop_bell).clone(),
+            bell: log.syncer_bell.as_ref().unwrap_or(&log.append_bell).clone(),
             reserve: (log.capacity() / 16).min(4096) as usize,
             log,
             pen,
             position: opening.parent,
             next_mark: 0,
+            clear_to: 0,
             opening: Some(opening),
         };
         let _ = writer.write_opening(Patience::new(Some(Duration::ZERO)));
@@ -58,7 +61,7 @@ impl Writer {
 
     /// Appends one record. `fill` is given `max_len` bytes, and returns how many of them make the
     /// body and how many ops that holds. A record of no ops is not stored.
-    #[inline]
+    #[inline(always)]
     pub fn append(
         &mut self,
         kind: Kind,
@@ -66,13 +69,11 @@ impl Writer {
         timeout: Option<Duration>,
         fill: impl FnOnce(&mut [u8]) -> Result<(usize, u32), AppendError>,
     ) -> Result<Seq, AppendError> {
-        let len = HEADER_LEN + Oversize::check("record", max_len, self.max_body())?;
-        if len + self.reserve > self.pen.room()
-            || len > self.pen.lap_left()
-            || self.opening.is_some()
+        let len = HEADER_LEN.saturating_add(max_len);
+        if len as u64 > self.clear_to.saturating_sub(self.pen.head())
             || self.log.stopped.load(Ordering::Relaxed)
         {
-            self.clear_the_way(len, timeout)?;
+            self.clear_the_way(max_len, timeout)?;
         }
         let spare = self.pen.spare(len);
         let (body_len, ops) = fill(&mut spare[HEADER_LEN..])?;
@@ -85,7 +86,7 @@ impl Writer {
         Ok(self.position.seq)
     }
 
-    #[inline]
+    #[inline(always)]
     fn publish(&mut self, len: usize) {
         self.pen.publish(len);
         if self.pen.head() >= self.next_mark {
@@ -102,10 +103,18 @@ impl Writer {
     }
 
     #[cold]
-    fn clear_the_way(&mut self, len: usize, timeout: Option<Duration>) -> Result<(), AppendError> {
+    fn clear_the_way(
+        &mut self,
+        max_len: usize,
+        timeout: Option<Duration>,
+    ) -> Result<(), AppendError> {
+        let len = HEADER_LEN + Oversize::check("record", max_len, self.max_body())?;
         let patience = Patience::new(timeout);
         self.write_opening(patience)?;
-        self.make_room(len, self.reserve, patience)
+        self.make_room(len, self.reserve, patience)?;
+        let clear = (self.pen.room() - self.reserve).min(self.pen.lap_left()).min(MAX_RECORD);
+        self.clear_to = self.pen.head() + clear as u64;
+        Ok(())
     }
 
     fn write_opening(&mut self, patience: Patience) -> Result<(), AppendError> {

@@ -64,6 +64,7 @@ impl<'a> Op<'a> {
     }
 
     /// Its headers, in the order given.
+    #[inline]
     pub fn headers(&self) -> Headers<'a> {
         Headers(self.parts.headers)
     }
@@ -118,6 +119,7 @@ pub struct Headers<'a>(&'a [u8]);
 impl<'a> Iterator for Headers<'a> {
     type Item = (&'a str, &'a [u8]);
 
+    #[inline]
     fn next(&mut self) -> Option<Self::Item> {
         let mut input = self.0;
         let [name_len, low, high] = take_array(&mut input)?;

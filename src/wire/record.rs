@@ -1,5 +1,6 @@
 //! Records: the unit that is stored, checksummed and sent.
 
+use xxhash_rust::xxh3::xxh3_64;
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
@@ -9,6 +10,8 @@ use super::{Field, MAX_RECORD, Opening, Position, op};
 pub(crate) const HEADER_LEN: usize = 16;
 /// The length of an epoch record's body.
 pub(crate) const OPENING_LEN: usize = 32;
+/// The longest body that is checked with XXH3.
+const SHORT_BODY: usize = 128;
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]
@@ -45,7 +48,7 @@ pub(crate) struct Record<'a> {
 
 impl<'a> Record<'a> {
     /// Reads the record at the front of `bytes`, as the one that follows `before`.
-    #[inline]
+    #[inline(always)]
     pub fn parse(bytes: &'a [u8], before: Position) -> Option<Self> {
         let (header, rest) = Header::ref_from_prefix(bytes).ok()?;
         let body = rest.get(..header.body_len.get() as usize)?;
@@ -77,7 +80,7 @@ impl<'a> Record<'a> {
     }
 
     /// Whether these are the very bytes that were appended at this position.
-    #[inline]
+    #[inline(always)]
     pub fn is_intact(&self) -> bool {
         self.header.check.get() == checksum(self.before, self.header.stamp.get(), self.body)
             && self.body.len() <= MAX_RECORD
@@ -95,7 +98,7 @@ fn opening_after(mut body: &[u8], before: Position) -> Option<Opening> {
 }
 
 /// Completes a record by writing its header. The body must be in place, and must end `record`.
-#[inline]
+#[inline(always)]
 pub(crate) fn finish(record: &mut [u8], kind: Kind, before: Position, appended_us: u64) {
     let (header, body) = record.split_at_mut(HEADER_LEN);
     let stamp = appended_us << 8 | kind as u64;
@@ -107,12 +110,13 @@ pub(crate) fn finish(record: &mut [u8], kind: Kind, before: Position, appended_u
     header.copy_from_slice(fields.as_bytes());
 }
 
-/// The CRC-32 of the body, seeded with the header's fields and the position that it follows.
+/// The checksum of the body, mixed with the header's fields and the position that it follows.
 ///
-/// The position makes a leftover from an earlier lap or epoch fail the check. The header enters
-/// through the seed because reading back bytes that were just stored stalls the processor for
-/// longer than the whole CRC of a small body takes.
-#[inline]
+/// The position makes a leftover from an earlier lap or epoch fail the check. The header is mixed
+/// in from registers, and apart from the body, so that the processor works on both at once.
+///
+/// CRC-32 is the faster for a long body, but has a fixed cost that XXH3 does not.
+#[inline(always)]
 fn checksum(before: Position, stamp: u64, body: &[u8]) -> u32 {
     fn fold(a: u64, b: u64) -> u64 {
         let product = u128::from(a) * u128::from(b);
@@ -123,9 +127,9 @@ fn checksum(before: Position, stamp: u64, body: &[u8]) -> u32 {
 
     let place = fold(before.epoch.ordinal ^ SALT[0], before.seq.0 ^ SALT[1]);
     let shape = u64::from(before.epoch.term) << 32 | body.len() as u64;
-    let mut crc = crc32fast::Hasher::new_with_initial(fold(place ^ stamp, shape ^ SALT[2]) as u32);
-    crc.update(body);
-    crc.finalize()
+    let contents =
+        if body.len() <= SHORT_BODY { xxh3_64(body) as u32 } else { crc32fast::hash(body) };
+    contents ^ fold(place ^ stamp, shape ^ SALT[2]) as u32
 }
 
 /// Consecutive records, up to the first that does not parse.

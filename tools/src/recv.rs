@@ -70,9 +70,10 @@ pub fn run(args: &Recv) -> anyhow::Result<()> {
         });
     }
     // A write to stdout may never return, so only a file is waited for.
-    Ok(if args.out.is_some() {
-        consumer.stop()?
-    })
+    if args.out.is_some() {
+        consumer.stop()?;
+    }
+    Ok(())
 }
 
 fn plain(op: Op<'_>, out: &mut Vec<u8>) {

@@ -41,7 +41,8 @@ pub(crate) struct Schedule {
     /// The tracks of which the loop has something to hear, and how soon.
     pub news: Vec<usize>,
     pub(super) urgency: Urgency,
-    pub(super) idle_workers: usize,
+    /// The one that went to sleep last is woken first, as its cache is the warmest.
+    pub(super) idle_workers: Vec<usize>,
     pub(super) is_stopping: bool,
     /// Why the sync at the stop failed.
     pub(super) last_fault: Option<String>,
@@ -66,7 +67,7 @@ impl Schedule {
             raw: VecDeque::new(),
             news: Vec::new(),
             urgency: Urgency::None,
-            idle_workers: 0,
+            idle_workers: Vec::new(),
             is_stopping: false,
             last_fault: None,
             rng,

@@ -183,8 +183,8 @@ impl Serving {
     pub fn poll(&mut self, links: &mut Links) -> bool {
         let (mut has_news, mut superseded) = (false, Vec::new());
         for served in self.producers.values_mut() {
-            let (released, news) = served.log.version();
-            let old = mem::replace(&mut served.version, (released, news));
+            let (answers, news) = served.log.version();
+            let old = mem::replace(&mut served.version, (answers, news));
             if old == served.version {
                 continue;
             }
@@ -198,7 +198,7 @@ impl Serving {
             for id in served.consumers.values() {
                 let Some(subscriber) = self.subscribers.get_mut(id) else { continue };
                 if mem::replace(&mut subscriber.asked, served.asked) != served.asked
-                    || subscriber.may_send()
+                    || !subscriber.has_turn && subscriber.may_send()
                 {
                     subscriber.give_turn(*id, links);
                 }
@@ -219,12 +219,12 @@ impl Serving {
             let Some(subscriber) = self.subscribers.get_mut(&(key, stream)) else { continue };
             subscriber.has_turn = false;
             match subscriber.next_batch() {
-                Ok(None) => {}
+                Ok(None) if subscriber.awaited_revision.is_some() => {}
+                Ok(None) => subscriber.turn_again(stream, link),
                 Ok(Some(Span { records, from, to })) => {
                     *room -= records.len() as isize;
                     link.outbox.batch(stream, from, to.position, records);
-                    subscriber.has_turn = subscriber.may_send();
-                    link.turns.extend(subscriber.has_turn.then_some(stream));
+                    subscriber.turn_again(stream, link);
                 }
                 Err(cause) => {
                     let halt = Halt::new(subscriber.log.producer.clone(), cause);
@@ -277,7 +277,7 @@ impl Served {
 
 impl Subscriber {
     fn may_send(&self) -> bool {
-        self.feed.may_send() && self.cursor.offset < self.log.released()
+        self.feed.may_send() && self.log.has_more(self.cursor)
     }
 
     fn give_turn(&mut self, (key, stream): (LinkKey, u32), links: &mut Links) {
@@ -285,6 +285,11 @@ impl Subscriber {
             links[key].turns.push_back(stream);
             links.want_write(key);
         }
+    }
+
+    fn turn_again(&mut self, stream: u32, link: &mut Link) {
+        self.has_turn = self.may_send();
+        link.turns.extend(self.has_turn.then_some(stream));
     }
 
     fn next_batch(&mut self) -> Result<Option<Span>, Cause> {

@@ -11,7 +11,7 @@ pub const DUE: &str = "due";
 pub const END: &str = "end";
 
 /// The noise of an op starts at one of this many places.
-const SHIFTS: u64 = 1021;
+const SHIFTS: u64 = 64;
 
 pub struct Payloads {
     pub size: usize,
@@ -38,25 +38,54 @@ impl Payloads {
     #[inline]
     pub fn fill(&self, index: u64, out: &mut [u8]) {
         match out.split_first_chunk_mut() {
-            Some((word, rest)) => {
-                *word = index.to_le_bytes();
+            Some((first, rest)) => {
+                *first = word(index);
                 rest.copy_from_slice(self.noise(index));
             }
-            None => out.copy_from_slice(&index.to_le_bytes()[..self.size]),
+            None => out.copy_from_slice(&word(index)[..self.size]),
+        }
+    }
+
+    /// As [`Self::fill`], for consecutive payloads in a buffer that held those from `before`.
+    #[inline]
+    pub fn refill(&self, before: Option<u64>, first: u64, out: &mut [u8]) {
+        let has_noise = before.is_some_and(|before| before % SHIFTS == first % SHIFTS);
+        for (index, payload) in (first..).zip(out.chunks_exact_mut(self.size.max(1))) {
+            match payload.first_chunk_mut() {
+                Some(first) if has_noise => *first = word(index),
+                _ => self.fill(index, payload),
+            }
         }
     }
 
     /// The index of an intact payload. One too short to hold an index is checked against `guess`.
-    #[inline]
+    #[inline(always)]
     pub fn identify(&self, payload: &[u8], guess: u64) -> Option<u64> {
         match payload.split_first_chunk() {
             _ if payload.len() != self.size => None,
-            Some((word, rest)) => {
-                Some(u64::from_le_bytes(*word)).filter(|&index| rest == self.noise(index))
+            Some((first, rest)) => {
+                let index = u64::from_le_bytes(*first) << 16 >> 16;
+                (*first == word(index) && is_same(rest, self.noise(index))).then_some(index)
             }
-            None => (*payload == guess.to_le_bytes()[..self.size]).then_some(guess),
+            None => (*payload == word(guess)[..self.size]).then_some(guess),
         }
     }
+}
+
+/// For a short payload a call of `memcmp` would cost more than the comparison.
+#[inline(always)]
+fn is_same(a: &[u8], b: &[u8]) -> bool {
+    if a.len() == b.len() && (32..=64).contains(&a.len()) {
+        a.first_chunk::<32>() == b.first_chunk() && a.last_chunk::<32>() == b.last_chunk()
+    } else {
+        a == b
+    }
+}
+
+/// An index in 48 bits, and 16 that check it.
+#[inline]
+fn word(index: u64) -> [u8; 8] {
+    (index | (index ^ index >> 16 ^ index >> 32) << 48).to_le_bytes()
 }
 
 pub fn wall_ns() -> u64 {

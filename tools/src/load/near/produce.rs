@@ -17,8 +17,8 @@ use crate::load::tally::{Checker, Tally};
 use crate::signals::{self, TICK};
 
 /// Flat out, the clock is read once in so many bytes, and a driven node is polled once in so many.
-const BYTES_PER_TIMING: u64 = 16 << 10;
-const BYTES_PER_POLL: u64 = 240 << 10;
+const BYTES_PER_TIMING: u64 = 60 << 10;
+const BYTES_PER_POLL: u64 = 200 << 10;
 
 /// What the stations share with the thread that watches them.
 pub struct Run {
@@ -88,8 +88,10 @@ impl Run {
         producer.set_timeout(Some(TICK));
         if number == 0 {
             let run = self.clone();
-            let gather =
-                move |op: Op<'_>| Ok(run.add_result(&serde_json::from_slice(op.payload())?));
+            let gather = move |op: Op<'_>| {
+                run.add_result(&serde_json::from_slice(op.payload())?);
+                Ok(())
+            };
             post.consumer("results").from("result-*").run(MemorySink::new(gather))?;
         }
         self.ready.fetch_add(1, Ordering::Relaxed);
@@ -104,19 +106,15 @@ impl Run {
         let (payloads, size) = (&*self.payloads, self.payloads.size);
         let append_len = 16 + group * (self.plan.size + 4);
         let untimed = if rate.is_some() { 0 } else { BYTES_PER_TIMING / append_len };
-        let mut scratch = vec![0; group as usize * size];
+        let (mut scratch, mut filled) = (vec![0; group as usize * size], None);
         let mut append_group = |producer: &mut Producer, first: u64, headers: &[(&str, &[u8])]| {
-            (0..group as usize).for_each(|nth| {
-                payloads.fill(first + nth as u64, &mut scratch[nth * size..][..size])
-            });
-            let draft = |nth: usize| {
-                Draft::new(&scratch[nth * size..][..size]).headers(if nth == 0 {
-                    headers
-                } else {
-                    &[]
-                })
-            };
-            producer.append_group((0..group as usize).map(draft))
+            payloads.refill(filled.replace(first), first, &mut scratch);
+            let ops = (0..group as usize).map(|nth| &scratch[nth * size..][..size]);
+            if headers.is_empty() {
+                return producer.append_group(ops);
+            }
+            let draft = |(nth, op)| Draft::new(op).headers(if nth == 0 { headers } else { &[] });
+            producer.append_group(ops.enumerate().map(draft))
         };
 
         let pace = Pace::start(duration, rate.map(|rate| rate as f64 / producers as f64));
@@ -134,10 +132,7 @@ impl Run {
             index += group;
             for _ in 0..untimed {
                 if group == 1 {
-                    insist(post, || {
-                        producer
-                            .append_with(size, |out| Ok(payloads.fill(index, out)).map(|()| size))
-                    })?;
+                    insist(post, || append_payload(&mut producer, payloads, index))?;
                 } else {
                     insist(post, || append_group(&mut producer, index, &[]))?;
                 }
@@ -163,10 +158,7 @@ impl Run {
         let (plan, start) = (self.plan, Instant::now());
         let mut checker = Checker::new(self.payloads.clone(), plan.consumers);
         let ping = |producer: &mut Producer, payloads: &Payloads| {
-            let index = producer.appended().0;
-            producer.append_with(payloads.size, |out| {
-                Ok(payloads.fill(index, out)).map(|()| payloads.size)
-            })
+            append_payload(producer, payloads, producer.appended().0)
         };
         insist(post, || ping(&mut producer, &self.payloads))?;
         let (mut sent, mut echoes) = (start, 0);
@@ -199,6 +191,18 @@ impl Run {
             .run(MemorySink::new(on_echo))?;
         Ok(())
     }
+}
+
+#[inline]
+fn append_payload(
+    producer: &mut Producer,
+    payloads: &Payloads,
+    index: u64,
+) -> Result<Seq, AppendError> {
+    producer.append_with(payloads.size, |out| {
+        payloads.fill(index, out);
+        Ok(out.len())
+    })
 }
 
 fn append_end(producer: &mut Producer, count: u64) -> Result<Seq, AppendError> {
