@@ -61,7 +61,7 @@ impl ConsumerBuilder {
             patterns: Vec::new(),
             is_inline: false,
             workers: None,
-            window: std::env::var("WIN").map_or(4096, |w| w.parse().unwrap()) << 10,
+            window: 4 << 20,
             on_failure: OnFailure::Retry,
             attempts: 3,
         };

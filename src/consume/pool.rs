@@ -39,7 +39,7 @@ fn work(scheduler: &Scheduler, number: usize, parker: &Parker) {
             schedule.wakes_workers = false;
             drop(schedule);
             match deadline {
-                Some(deadline) => drop(parker.park_deadline(deadline)),
+                Some(deadline) => parker.park_deadline(deadline),
                 None => parker.park(),
             }
             now = Instant::now();

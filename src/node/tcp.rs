@@ -69,21 +69,11 @@ impl Tcp {
     }
 }
 
-fn tune(socket: &socket2::Socket, peer: SocketAddr) -> io::Result<()> {
-    if peer.ip().is_loopback()
-        && let Ok(n) = std::env::var("SB")
-    {
-        socket.set_send_buffer_size(n.parse::<usize>().unwrap() << 10)?;
-        socket.set_recv_buffer_size(n.parse::<usize>().unwrap() << 10)?;
-    }
-    socket.set_tcp_nodelay(true)
-}
-
 impl Network for Tcp {
     fn connect(&mut self, address: SocketAddr) -> io::Result<Box<dyn Socket>> {
         let socket =
             socket2::Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
-        tune(&socket, address)?;
+        socket.set_tcp_nodelay(true)?;
         match socket.connect(&address.into()) {
             Err(error)
                 if error.raw_os_error() != Some(rustix::io::Errno::INPROGRESS.raw_os_error()) =>
@@ -99,7 +89,7 @@ impl Network for Tcp {
             match listener.accept() {
                 Ok((socket, from)) => {
                     let from = from.as_socket().ok_or(io::ErrorKind::InvalidData)?;
-                    tune(&socket, from)?;
+                    socket.set_tcp_nodelay(true)?;
                     return Ok(Some((self.stream(socket)?, from)));
                 }
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
@@ -110,10 +100,8 @@ impl Network for Tcp {
     }
 
     fn adopt(&mut self, stream: TcpStream) -> io::Result<Box<dyn Socket>> {
-        let peer = stream.peer_addr()?;
-        let socket = stream.into();
-        tune(&socket, peer)?;
-        self.stream(socket)
+        stream.set_nodelay(true)?;
+        self.stream(stream.into())
     }
 
     fn pair(&mut self) -> io::Result<[Box<dyn Socket>; 2]> {

@@ -12,7 +12,7 @@ mod op;
 mod position;
 pub(crate) mod record;
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;
 
 pub use draft::Draft;
 pub(crate) use draft::{Oversize, encode_group, group_len};

@@ -200,7 +200,7 @@ impl Near {
                     Event::ProducerStopped { reason, .. } => return Err(reason.into()),
                     Event::LinkUp { .. }
                     | Event::LinkDown { error: oncewire::LinkError::ByPeer(_), .. } => {}
-                    event => self.console.event(&event),
+                    event => self.console.say(event),
                 }
             }
         }

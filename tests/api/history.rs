@@ -1,0 +1,147 @@
+//! Resuming, and positions that are not on a producer's history.
+
+use std::fs;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+
+use oncewire::*;
+
+use crate::support::*;
+
+/// Opens the ring, appends `count` ops, and runs a consumer until it has them all or halts.
+fn session(dir: &Path, count: u64, store: &Store) -> (Result<(), WaitError>, Result<(), Stopped>) {
+    let (near, far) = linked();
+    let mut producer = near.producer("p", Ring::open(dir, MIB).unwrap()).unwrap();
+    let last = append(&mut producer, count);
+    let consumer = far.consumer("c").run(store.clone()).unwrap();
+    // A consumer that is off the history may stand at a seq beyond `last`.
+    eventually(|| {
+        producer.consumers().iter().any(|known| known.linked)
+            || consumer.producers().iter().any(|p| p.halt.is_some())
+    });
+    let halt = consumer.producers().pop().and_then(|followed| followed.halt);
+    (
+        halt.map_or_else(|| producer.wait(last, Until::Durable, LONG), |halt| Err(halt.into())),
+        producer.close(),
+    )
+}
+
+fn copy(from: &Path) -> tempfile::TempDir {
+    let to = tempfile::tempdir().unwrap();
+    for entry in fs::read_dir(from).unwrap().flatten() {
+        fs::copy(entry.path(), to.path().join(entry.file_name())).unwrap();
+    }
+    to
+}
+
+#[track_caller]
+fn cause(outcome: Result<(), WaitError>) -> Cause {
+    let Err(WaitError::Halted(halt)) = outcome else { panic!("{outcome:?}") };
+    assert_eq!(halt.producer(), "p");
+    halt.cause().clone()
+}
+
+#[test]
+fn a_consumer_resumes_from_its_sink_across_openings_that_it_saw_and_that_it_missed() {
+    let (dir, store) = (tempfile::tempdir().unwrap(), Store::default());
+    for _ in 0..3 {
+        session(dir.path(), 5000, &store).0.unwrap();
+        append(
+            &mut listener("unheard").producer("p", Ring::open(&dir, MIB).unwrap()).unwrap(),
+            5000,
+        );
+    }
+    session(dir.path(), 0, &store).0.unwrap();
+    store.assert_holds("p", 30_000);
+}
+
+#[test]
+fn a_recreated_store_halts_its_old_consumer() {
+    let (store, dirs) = (Store::default(), [(); 2].map(|()| tempfile::tempdir().unwrap()));
+    session(dirs[0].path(), 10, &store).0.unwrap();
+    assert!(matches!(cause(session(dirs[1].path(), 20, &store).0), Cause::UnknownEpoch { .. }));
+    store.assert_holds("p", 10);
+}
+
+#[test]
+fn a_backup_that_is_restored_and_written_past_the_old_head_is_a_fork() {
+    let ((near, far), dir, store) = (linked(), tempfile::tempdir().unwrap(), Store::default());
+    let mut producer = near.producer("p", Ring::open(&dir, MIB).unwrap()).unwrap();
+    let last = append(&mut producer, 10);
+    producer.wait(last, Until::Synced, LONG).unwrap();
+    let backup = copy(dir.path());
+    far.consumer("c")
+        .run(store.clone())
+        .unwrap()
+        .wait("p", append(&mut producer, 5), LONG)
+        .unwrap();
+    drop((far, near));
+    assert!(matches!(
+        cause(session(backup.path(), 20, &store).0),
+        Cause::Fork { common: Seq(10), .. }
+    ));
+    store.assert_holds("p", 15);
+}
+
+#[test]
+fn an_old_copy_stops_as_superseded_when_it_meets_a_consumer_of_a_newer_one() {
+    let ((near, far), dir, store) = (linked(), tempfile::tempdir().unwrap(), Store::default());
+    let mut old = near.producer("p", Ring::open(&dir, MIB).unwrap()).unwrap();
+    session(copy(dir.path()).path(), 10, &store).0.unwrap();
+    let consumer = far.consumer("c").run(store.clone()).unwrap();
+    assert!(matches!(cause(consumer.wait("p", Seq(11), LONG)), Cause::Superseded { .. }));
+    assert!(matches!(old.append("more"), Err(AppendError::Stopped(Stopped::Superseded(_)))));
+    told(&near, "has stopped");
+}
+
+#[test]
+fn a_late_comer_halts_at_a_gap_while_its_other_producers_go_on() {
+    let (near, far) = linked();
+    let mut lapped = producer(&near, "p");
+    far.consumer("early").from("p").run(Store::default()).unwrap();
+    append(&mut lapped, 50_000);
+    let late = far.consumer("late").run(Store::default()).unwrap();
+    assert!(matches!(
+        cause(late.wait("p", Seq(1), LONG)),
+        Cause::Gap { position: Position::START, .. }
+    ));
+    late.wait("other", append(&mut producer(&near, "other"), 10), LONG).unwrap();
+    let last = append(&mut lapped, 50_000);
+    lapped.wait(last, Until::Durable, LONG).unwrap();
+}
+
+#[test]
+fn damage_in_a_live_ring_is_a_typed_error_at_both_ends_and_reopening_mends_it() {
+    let ((near, far), dir, store) = (linked(), tempfile::tempdir().unwrap(), Store::default());
+    let mut producer = near.producer("p", Ring::open(&dir, MIB).unwrap()).unwrap();
+    let last = append(&mut producer, 10_000);
+    producer.wait(last, Until::Synced, LONG).unwrap();
+    let offset: usize = payloads(7000).iter().map(|op| 16 + op.len()).sum();
+    let mapped = fs::File::options().write(true).open(dir.path().join("ring.mapped")).unwrap();
+    mapped.write_all_at(b"!", 48 + offset as u64 - 1).unwrap();
+
+    let consumer = far.consumer("c").run(store.clone()).unwrap();
+    for outcome in [consumer.wait("p", last, LONG), producer.wait(last, Until::Committed, LONG)] {
+        assert!(matches!(cause(outcome), Cause::Damage { first: Seq(7000), .. }));
+    }
+    store.assert_holds("p", 6999);
+    producer.close().unwrap();
+    drop((far, near));
+    session(dir.path(), 0, &store).0.unwrap();
+    store.assert_holds("p", 10_000);
+}
+
+#[test]
+fn a_second_consumer_of_one_name_waits_until_the_first_has_gone() {
+    let (near, far) = linked();
+    let (twin, mut producer, store) =
+        (dialler("twin", &near), producer(&near, "p"), Store::default());
+    let first = far.consumer("c").run(store.clone()).unwrap();
+    first.wait("p", append(&mut producer, 10), LONG).unwrap();
+    let second = twin.consumer("c").run(store.clone()).unwrap();
+    told(&twin, r#"another consumer called "c""#);
+    first.wait("p", append(&mut producer, 10), LONG).unwrap();
+    first.stop().unwrap();
+    second.wait("p", append(&mut producer, 10), LONG).unwrap();
+    store.assert_holds("p", 30);
+}

@@ -1,0 +1,156 @@
+//! What the tests share.
+
+use std::net::SocketAddr;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use oncewire::{Checkpoint, Event, Fault, Group, MIB, Node, Producer, Ring, Seq, Sink};
+
+/// Only a failing test waits this long.
+pub const LONG: Duration = Duration::from_secs(60);
+
+pub fn listener(name: &str) -> Node {
+    Node::builder(name).listen("127.0.0.1:0").spawn().unwrap()
+}
+
+pub fn address(node: &Node) -> SocketAddr {
+    node.local_addrs()[0]
+}
+
+pub fn dialler(name: &str, to: &Node) -> Node {
+    Node::builder(name).connect(address(to)).spawn().unwrap()
+}
+
+pub fn linked() -> (Node, Node) {
+    let near = listener("near");
+    let far = dialler("far", &near);
+    (near, far)
+}
+
+pub fn producer(node: &Node, name: &str) -> Producer {
+    node.producer(name, Ring::memory(MIB).unwrap()).unwrap()
+}
+
+/// What the op with this seq holds, unless a test says otherwise.
+pub fn payload(seq: u64) -> Vec<u8> {
+    format!("{seq:0width$}", width = seq as usize % 90).into()
+}
+
+pub fn payloads(count: u64) -> Vec<Vec<u8>> {
+    (1..=count).map(payload).collect()
+}
+
+pub fn append(producer: &mut Producer, count: u64) -> Seq {
+    for _ in 0..count {
+        producer.append_timeout(&payload(producer.appended().0 + 1), LONG).unwrap();
+    }
+    producer.appended()
+}
+
+#[track_caller]
+pub fn eventually(mut condition: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !condition() {
+        assert!(start.elapsed() < LONG, "the condition never held");
+        std::thread::sleep(Duration::from_millis(2));
+    }
+}
+
+/// The next event that `pick` makes something of.
+#[track_caller]
+pub fn event<T>(node: &Node, pick: impl FnMut(Event) -> Option<T>) -> T {
+    let start = Instant::now();
+    std::iter::from_fn(|| node.next_event(LONG.checked_sub(start.elapsed())?))
+        .find_map(pick)
+        .expect("no such event")
+}
+
+/// The next event whose message holds `text`.
+#[track_caller]
+pub fn told(node: &Node, text: &str) -> Event {
+    event(node, |event| event.to_string().contains(text).then_some(event))
+}
+
+pub fn events_so_far(node: &Node) -> Vec<Event> {
+    std::iter::from_fn(|| node.next_event(Duration::ZERO)).collect()
+}
+
+/// A transactional store that outlives its consumers. It does nothing to hide a repeated op.
+#[derive(Clone, Default)]
+pub struct Store(pub Arc<Mutex<Contents>>);
+
+#[derive(Clone, Default)]
+pub struct Contents {
+    pub ops: Vec<(String, Vec<u8>)>,
+    pub checkpoint: Checkpoint,
+    pub synced: Checkpoint,
+}
+
+impl Store {
+    pub fn of(&self, producer: &str) -> Vec<Vec<u8>> {
+        self.0
+            .lock()
+            .unwrap()
+            .ops
+            .iter()
+            .filter(|op| op.0 == producer)
+            .map(|op| op.1.clone())
+            .collect()
+    }
+
+    #[track_caller]
+    pub fn assert_holds(&self, producer: &str, count: u64) {
+        let ops = self.of(producer);
+        assert!(ops == payloads(count), "{} ops, where {count} in order were expected", ops.len());
+    }
+
+    /// A sink on this store that leaves each commit to `hook`.
+    pub fn hooked<F>(&self, hook: F) -> Hooked<F>
+    where
+        F: FnMut(&mut Store, Group<'_>) -> Result<(), Fault>,
+    {
+        Hooked(self.clone(), hook)
+    }
+}
+
+impl Sink for Store {
+    fn load(&mut self) -> Result<Checkpoint, Fault> {
+        Ok(self.0.lock().unwrap().checkpoint.clone())
+    }
+
+    fn commit(&mut self, group: Group<'_>) -> Result<(), Fault> {
+        let mut contents = self.0.lock().unwrap();
+        if group
+            .advances()
+            .iter()
+            .any(|advance| contents.checkpoint.position(advance.producer()) != advance.from())
+        {
+            return Err("the position has moved".into());
+        }
+        contents.ops.extend(group.ops().map(|op| (op.producer().into(), op.payload().into())));
+        contents.checkpoint.apply(&group);
+        Ok(())
+    }
+
+    fn sync(&mut self) -> Result<(), Fault> {
+        let mut contents = self.0.lock().unwrap();
+        contents.synced = contents.checkpoint.clone();
+        Ok(())
+    }
+}
+
+pub struct Hooked<F>(Store, F);
+
+impl<F: FnMut(&mut Store, Group<'_>) -> Result<(), Fault> + Send + 'static> Sink for Hooked<F> {
+    fn load(&mut self) -> Result<Checkpoint, Fault> {
+        self.0.load()
+    }
+
+    fn commit(&mut self, group: Group<'_>) -> Result<(), Fault> {
+        (self.1)(&mut self.0, group)
+    }
+
+    fn sync(&mut self) -> Result<(), Fault> {
+        self.0.sync()
+    }
+}

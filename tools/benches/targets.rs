@@ -1,0 +1,126 @@
+//! oncewire against its controls: `cargo bench --bench targets [-- FILTER]`.
+//!
+//! A round runs every case once, each straight after its own control, so drift in the machine's
+//! speed falls on both alike. A figure is the median of the rounds' ratios. `ROUNDS` sets how many.
+
+use std::io::{BufRead, BufReader, Write};
+use std::process::{Child, Command, Stdio};
+use std::time::Duration;
+
+use serde_json::Value;
+
+const ONCEWIRE: &str = env!("CARGO_BIN_EXE_oncewire");
+const SCRATCH: &str = env!("CARGO_TARGET_TMPDIR");
+
+/// A name, where the figure and its control's are in the JSON, and the target for their ratio.
+type Figure = (&'static str, &'static str, &'static str, &'static str);
+
+const fn throughput(target: &'static str) -> Figure {
+    ("ops/s", "/ops_per_s", "/control/ops_per_s", target)
+}
+
+const fn p50(target: &'static str) -> Figure {
+    ("p50, µs", "/latency_us/p50", "/control/latency_us/p50", target)
+}
+
+const CASES: [(&str, &[&str], &[Figure]); 6] = [
+    ("64 B", &[], &[throughput("≥ 0.5")]),
+    ("64 B in groups of 64", &["--group", "64"], &[throughput("≥ 0.8")]),
+    ("1 KiB", &["--size", "1KiB"], &[throughput("≥ 0.8")]),
+    (
+        "round trip, inline",
+        &["--ping", "--inline"],
+        &[p50("≤ 1.3"), ("p99, µs", "/latency_us/p99", "/control/latency_us/p99", "≤ 1.3")],
+    ),
+    ("round trip, pooled", &["--ping"], &[p50("≤ 3")]),
+    (
+        "1 KiB, disk ring",
+        &["--size", "1KiB", "--ring", SCRATCH],
+        &[("bytes/s", "/bytes_per_s", "/disk_control_bytes_per_s", "≥ 0.6")],
+    ),
+];
+
+fn load(args: &[&str]) -> Value {
+    let output = Command::new(ONCEWIRE)
+        .args(["load", "--json", "--seconds", "2"])
+        .args(args)
+        .stderr(Stdio::inherit())
+        .output()
+        .unwrap();
+    assert!(output.status.success(), "load {args:?} failed");
+    serde_json::from_slice(&output.stdout).unwrap()
+}
+
+fn quartiles(values: impl Iterator<Item = f64>) -> [f64; 3] {
+    let mut values = Vec::from_iter(values);
+    values.sort_by(f64::total_cmp);
+    [1, 2, 3].map(|quarters| values[values.len() * quarters / 4])
+}
+
+fn main() {
+    let filter = std::env::args().skip(1).find(|arg| !arg.starts_with('-')).unwrap_or_default();
+    let rounds =
+        std::env::var("ROUNDS").map_or(15, |rounds| rounds.parse().expect("ROUNDS is a number"));
+    let cases = Vec::from_iter(CASES.iter().filter(|case| case.0.contains(&filter)));
+    let results =
+        Vec::from_iter((0..rounds).map(|_| Vec::from_iter(cases.iter().map(|case| load(case.1)))));
+    println!("| case | figure | oncewire | control | ratio | quartiles | target |");
+    for (number, (case, _, figures)) in cases.iter().enumerate() {
+        for (figure, ours, theirs, target) in *figures {
+            let pairs = results.iter().map(|round| {
+                [ours, theirs].map(|key| round[number].pointer(key).unwrap().as_f64().unwrap())
+            });
+            let [ours, theirs] =
+                [0, 1].map(|side| quartiles(pairs.clone().map(|pair| pair[side]))[1]);
+            let [low, ratio, high] = quartiles(pairs.map(|[ours, theirs]| ours / theirs));
+            println!(
+                "| {case} | {figure} | {ours:.1} | {theirs:.1} | {ratio:.2} | {low:.2} to {high:.2} | {target} |"
+            );
+        }
+    }
+    if "stalled".contains(&filter) {
+        stalled_consumer();
+    }
+}
+
+/// `send` with endless input and a 64 MiB ring, to a `recv` whose stdout nobody reads.
+fn stalled_consumer() {
+    let ring = tempfile::tempdir_in(SCRATCH).unwrap();
+    let mut send = Command::new(ONCEWIRE);
+    send.args([
+        "send",
+        "--producer",
+        "p",
+        "--ring-size",
+        "64MiB",
+        "--listen",
+        "127.0.0.1:0",
+        "--ring",
+    ])
+    .arg(ring.path());
+    let mut send = send.stdin(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    let listening = BufReader::new(send.stderr.as_mut().unwrap()).lines().next().unwrap().unwrap();
+    let mut recv = Command::new(ONCEWIRE);
+    recv.args(["recv", "--consumer", "c", "--connect", listening.rsplit(' ').next().unwrap()]);
+    let recv = recv.stdout(Stdio::piped()).spawn().unwrap();
+    let (mut input, lines) = (send.stdin.take().unwrap(), format!("{:063}\n", 0).repeat(1000));
+    std::thread::spawn(move || while input.write_all(lines.as_bytes()).is_ok() {});
+
+    let mut children = [send, recv];
+    for seconds in [5, 10, 15, 20] {
+        std::thread::sleep(Duration::from_secs(5));
+        let [send, recv] = children.each_ref().map(peak_mib);
+        println!(
+            "stalled for {seconds} s: peak RSS of send {send:.1} MiB (ring 64), of recv {recv:.1} MiB (credit 4)"
+        );
+    }
+    children.iter_mut().for_each(|child| drop(child.kill().and_then(|()| child.wait())));
+}
+
+fn peak_mib(child: &Child) -> f64 {
+    let status = std::fs::read_to_string(format!("/proc/{}/status", child.id())).unwrap();
+    let kib = status.lines().find_map(|line| {
+        line.strip_prefix("VmHWM:")?.trim().strip_suffix(" kB")?.parse::<f64>().ok()
+    });
+    kib.unwrap() / 1024.0
+}

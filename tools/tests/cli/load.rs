@@ -1,0 +1,103 @@
+//! `load` and `serve`. Their speed is for the benchmarks; these check what they count.
+
+use std::io::{Read, Write};
+use std::net::{Shutdown, TcpListener, TcpStream};
+
+use rustix::process::Signal;
+use serde_json::Value;
+
+use crate::support::*;
+
+#[track_caller]
+fn results(load: &mut Running) -> Value {
+    let json: Value = serde_json::from_str(&load.ends(0, "").stdout()).unwrap();
+    assert!(
+        ["lost", "duplicated", "reordered", "corrupt"].iter().all(|fault| json[fault] == 0),
+        "{json}"
+    );
+    assert!(json["ops"].as_u64() > Some(0) && json["ops_per_s"].as_f64() > Some(0.0), "{json}");
+    assert!(
+        ["p50", "p99", "p999", "max"]
+            .map(|at| json["latency_us"][at].as_f64().unwrap())
+            .is_sorted(),
+        "{json}"
+    );
+    json
+}
+
+#[test]
+fn every_mode_verifies_its_ops_beside_a_control() {
+    let site = Site::new();
+    for mode in [
+        "--size 0",
+        "--size 5 --group 10 --inline",
+        "--size 1MiB",
+        "--ping",
+        "--ping --inline --producers 2 --consumers 2",
+        "--ping --ring rings",
+        "--ring rings --release synced --size 1k",
+        "--producers 3 --consumers 2 --rate 10k",
+    ] {
+        let json = results(&mut site.start(&format!("load --json --seconds 0.3 {mode}")));
+        assert!(json["control"]["ops"].as_u64() > Some(0), "{mode}: {json}");
+    }
+    assert_eq!(site.path("rings").read_dir().unwrap().count(), 0);
+    let text = site.start("load --seconds 0.1").ends(0, "").stdout();
+    assert!(text.contains("raw TCP") && text.contains("0 lost"), "{text}");
+}
+
+#[test]
+fn ops_are_counted_at_each_consumer_and_a_rate_is_not_exceeded() {
+    let json = results(
+        &mut Site::new()
+            .start("load --json --no-control --seconds 0.5 --rate 1000 --group 5 --consumers 3"),
+    );
+    let ops = json["ops"].as_u64().unwrap();
+    assert!(ops.is_multiple_of(15) && ops <= 3 * 505, "{json}");
+}
+
+#[test]
+fn one_serve_takes_test_after_test_whichever_end_dials() {
+    for (far, near) in [("--listen", "--connect"), ("--connect", "--listen")] {
+        let site = Site::new();
+        let mut first = site.start(&format!("load --json --seconds 0.2 {near} @"));
+        let mut serve = site.start(&format!("serve {far} @"));
+        results(&mut first);
+        results(&mut site.start(&format!("load --json --seconds 0.2 --ping {near} @")));
+        serve.signal(Signal::TERM).ends(0, "");
+    }
+}
+
+#[test]
+fn a_test_outlives_a_link_that_is_cut() {
+    let (site, proxy) = (Site::new(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let _serve = site.start("serve --listen @");
+    let mut load = site.start(&format!(
+        "load --json --no-control --seconds 1 --size 1MiB --connect {}",
+        proxy.local_addr().unwrap()
+    ));
+    let target = site.address.clone();
+    std::thread::spawn(move || {
+        // The first connection proposes the plan, and the second is the first link.
+        let pairs = proxy
+            .incoming()
+            .flatten()
+            .filter_map(|caller| Some([caller, TcpStream::connect(&target).ok()?]));
+        for (number, ends) in pairs.enumerate() {
+            for [from, mut to] in
+                [[0, 1], [1, 0]].map(|way| way.map(|end| ends[end].try_clone().unwrap()))
+            {
+                std::thread::spawn(move || {
+                    let _ = std::io::copy(
+                        &mut (&from).take(if number == 1 { 500_000 } else { u64::MAX }),
+                        &mut to,
+                    )
+                    .and_then(|_| to.flush());
+                    let _ = to.shutdown(Shutdown::Both);
+                });
+            }
+        }
+    });
+    results(&mut load);
+    assert!(load.stderr().contains("is down"), "{}", load.stderr());
+}

@@ -1,0 +1,6 @@
+//! The command, as real processes on loopback.
+
+mod kills;
+mod load;
+mod send_recv;
+mod support;

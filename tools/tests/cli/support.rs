@@ -1,0 +1,107 @@
+//! Starting, watching and ending the processes of a test.
+
+use std::fs;
+use std::net::TcpListener;
+use std::path::PathBuf;
+use std::process::{Child, Command, Stdio};
+use std::sync::atomic::{AtomicU8, Ordering};
+use std::time::{Duration, Instant};
+
+use rustix::process::{Pid, Signal, kill_process};
+
+#[track_caller]
+pub fn eventually(mut condition: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !condition() {
+        assert!(start.elapsed() < Duration::from_secs(120), "the condition never held");
+        std::thread::sleep(Duration::from_millis(1));
+    }
+}
+
+/// A directory to run in, and an address that stays free between runs, as no other test has its host.
+pub struct Site {
+    dir: tempfile::TempDir,
+    pub address: String,
+}
+
+/// A process, which is killed when this is dropped.
+pub struct Running {
+    pub child: Child,
+    stdout: tempfile::NamedTempFile,
+    stderr: tempfile::NamedTempFile,
+}
+
+impl Site {
+    pub fn new() -> Self {
+        static HOSTS: AtomicU8 = AtomicU8::new(2);
+        let ([.., high, low], host) =
+            (std::process::id().to_be_bytes(), HOSTS.fetch_add(1, Ordering::Relaxed));
+        let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+        Self {
+            dir: tempfile::tempdir().unwrap(),
+            address: format!("127.{high}.{low}.{host}:{port}"),
+        }
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.dir.path().join(name)
+    }
+
+    pub fn read(&self, name: &str) -> Vec<u8> {
+        fs::read(self.path(name)).unwrap_or_default()
+    }
+
+    /// The arguments are split at spaces, and `@` stands for the site's address.
+    pub fn start(&self, args: &str) -> Running {
+        self.start_with(args, |command| command)
+    }
+
+    pub fn start_with(
+        &self,
+        args: &str,
+        adjust: impl FnOnce(&mut Command) -> &mut Command,
+    ) -> Running {
+        let [stdout, stderr] = [(); 2].map(|()| tempfile::NamedTempFile::new().unwrap());
+        let mut command = Command::new(env!("CARGO_BIN_EXE_oncewire"));
+        command
+            .args(args.replace('@', &self.address).split(' '))
+            .current_dir(&self.dir)
+            .stdin(Stdio::piped());
+        command.stdout(stdout.reopen().unwrap()).stderr(stderr.reopen().unwrap());
+        Running { child: adjust(&mut command).spawn().unwrap(), stdout, stderr }
+    }
+}
+
+impl Running {
+    pub fn stdout(&self) -> String {
+        fs::read_to_string(&self.stdout).unwrap()
+    }
+
+    pub fn stderr(&self) -> String {
+        fs::read_to_string(&self.stderr).unwrap()
+    }
+
+    pub fn signal(&mut self, signal: Signal) -> &mut Self {
+        kill_process(Pid::from_child(&self.child), signal).unwrap();
+        self
+    }
+
+    pub fn has_ended(&mut self) -> bool {
+        self.child.try_wait().unwrap().is_some()
+    }
+
+    /// Waits for the end, which must have this status, with `message` on stderr.
+    #[track_caller]
+    pub fn ends(&mut self, status: i32, message: &str) -> &mut Self {
+        eventually(|| self.has_ended());
+        let (code, stderr) = (self.child.wait().unwrap().code(), self.stderr());
+        assert!(code == Some(status) && stderr.contains(message), "{code:?}: {stderr}");
+        self
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let _ = self.child.kill().and_then(|()| self.child.wait());
+    }
+}
