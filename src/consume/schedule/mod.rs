@@ -191,7 +191,7 @@ impl Schedule {
             let task = if self.is_stopping {
                 Some(lane.last_task())
             } else {
-                lane.next_task(&mut self.tracks, self.rules.window / 2, now)
+                lane.next_task(&mut self.tracks, self.rules.window.div_ceil(2), now)
             };
             if let Some(task) = task {
                 return lane.kit.take().map(|kit| Job::Lane { lane: index, kit, task });

@@ -219,6 +219,9 @@ impl Loop {
         let (link, mut room) = (&mut self.links[key], MAX_BATCH as isize);
         self.channels.fill(key, link, 0..=i8::MAX, &mut room);
         self.serving.fill(key, link, &mut room);
+        if !link.turns.is_empty() {
+            room = 0;
+        }
         self.channels.fill(key, link, i8::MIN..=-1, &mut room);
     }
 }
