@@ -19,11 +19,13 @@ fn main() -> Result<(), Fault> {
 
     // The office is not there yet, and no append waits for it.
     orders.append(Draft::new("two teas").key("table 4"))?;
-    let last = orders.append_group(["a pie", "its custard"].map(|dish| Draft::new(dish).key("table 9")))?;
+    let last = orders
+        .append_group(["a pie", "its custard"].map(|dish| Draft::new(dish).key("table 9")))?;
 
     let office = Node::builder("office").connect(shop.local_addrs()[0]).spawn()?;
     let ledger = FileSink::open(dir.join("ledger.txt"))?.format(|op, line| {
-        let (table, dish) = (op.key().unwrap_or_default().escape_ascii(), op.payload().escape_ascii());
+        let (table, dish) =
+            (op.key().unwrap_or_default().escape_ascii(), op.payload().escape_ascii());
         writeln!(line, "{}: {dish} for {table}", op.seq()).expect("a vector can be written");
     });
     office.consumer("ledger").from("orders").run(ledger)?;
