@@ -51,8 +51,15 @@ pub enum Error {
     #[error("the node has shut down")]
     Closed,
     /// The operating system refused a thread or a descriptor.
-    #[error("the operating system refused: {0}")]
-    Io(#[from] io::Error),
+    #[error("the operating system refused: {0}. Check its limits on open files and threads")]
+    Io(io::Error),
+}
+
+/// Not derived, which would make the cause a source too, and so have it printed twice.
+impl From<io::Error> for Error {
+    fn from(error: io::Error) -> Self {
+        Self::Io(error)
+    }
 }
 
 /// A wait ended before what it waited for.

@@ -27,6 +27,7 @@ pub use protocol::LinkError;
 pub use ring::{AppendError, Ring, RingError, Stopped};
 pub use wire::{
     Cause, Draft, Epoch, Halt, Headers, InvalidName, MAX_RECORD, Op, Ops, Position, Progress, Seq,
+    check_name,
 };
 
 /// 1,024 bytes, for sizing a [`Ring`].

@@ -154,6 +154,8 @@ impl<T: 'static> ConsumerBuilder<T> {
         in_range("a consumer's window", settings.window, MAX_WINDOW)?;
         in_range("the number of workers", workers, MAX_WORKERS)?;
         in_range("the number of attempts", settings.attempts as usize, u32::MAX as usize)?;
+        // Before the load, which must not see the sink while an earlier holder of the name commits.
+        membership.check_consumer(&name)?;
         let checkpoint = load_durably(&mut sinks)?;
 
         let rules = Rules {
@@ -183,7 +185,7 @@ impl<T: 'static> ConsumerBuilder<T> {
         started
             .and_then(|()| membership.add_consumer(&scheduler))
             .inspect_err(|_| scheduler.stop())?;
-        Ok(Consumer::new(scheduler, membership))
+        Ok(Consumer::new(scheduler))
     }
 }
 

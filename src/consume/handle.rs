@@ -6,14 +6,12 @@ use std::time::Duration;
 
 use super::Scheduler;
 use crate::error::{Error, WaitError};
-use crate::node::Membership;
 use crate::patience::Patience;
 use crate::wire::{Halt, Progress, Seq};
 
 /// A running consumer. Dropping the handle leaves it running until its node shuts down.
 pub struct Consumer {
     scheduler: Arc<Scheduler>,
-    membership: Membership,
 }
 
 /// How far a consumer has got in one producer.
@@ -31,8 +29,8 @@ pub struct Followed {
 }
 
 impl Consumer {
-    pub(super) fn new(scheduler: Arc<Scheduler>, membership: Membership) -> Self {
-        Self { scheduler, membership }
+    pub(super) fn new(scheduler: Arc<Scheduler>) -> Self {
+        Self { scheduler }
     }
 
     /// Its name.
@@ -80,11 +78,12 @@ impl Consumer {
 
     /// Lets commits that are under way end, then syncs and drops the sinks.
     ///
-    /// On a loop's or a handler's thread it cannot wait for that, and only asks for it. The consumer
-    /// stays registered with its producers, which keep ops for it until it is run again.
+    /// On a loop's or a handler's thread it cannot wait for that, and only asks for it; the name is
+    /// then taken until it is done. The consumer stays registered with its producers, which keep
+    /// ops for it until it is run again.
     ///
     /// # Errors
-    /// If the last sync fails.
+    /// If commits are left unsynced, because the sink has failed.
     pub fn stop(self) -> Result<(), Error> {
         self.scheduler.stop();
         let mut schedule = self.scheduler.schedule.lock();
@@ -92,8 +91,6 @@ impl Consumer {
             && Patience::new(None).wait(&self.scheduler.changed, &mut schedule).is_ok()
         {}
         let fault = schedule.last_fault.take();
-        drop(schedule);
-        self.membership.remove_consumer(&self.scheduler);
         fault.map_or(Ok(()), |fault| Err(Error::Sink(fault.into())))
     }
 }

@@ -144,17 +144,20 @@ impl Membership {
         }
     }
 
+    /// A name is free only once its last commit has ended, or an op could be applied twice.
+    pub fn check_consumer(&self, name: &Name) -> Result<(), Error> {
+        let mut members = self.0.members.lock();
+        let consumers = &mut members.as_mut().ok_or(Error::Closed)?.consumers;
+        consumers.retain(|_, old| !old.lock().is_over());
+        vacancy(consumers, "consumer", name, usize::MAX)
+    }
+
     pub fn add_consumer(&self, scheduler: &Arc<Scheduler>) -> Result<(), Error> {
         let mut members = self.0.members.lock();
         let consumers = &mut members.as_mut().ok_or(Error::Closed)?.consumers;
         vacancy(consumers, "consumer", &scheduler.name, usize::MAX)?;
         consumers.insert(scheduler.name.clone(), scheduler.clone());
         self.send(Command::AddConsumer(scheduler.clone()))
-    }
-
-    /// Frees the name. The loop lets go of a consumer when it sees that it has stopped.
-    pub fn remove_consumer(&self, scheduler: &Scheduler) {
-        self.0.members.lock().as_mut().map(|members| members.consumers.remove(&scheduler.name));
     }
 
     pub fn add_channel(&self, name: Name, priority: i8) -> Result<Channel, Error> {

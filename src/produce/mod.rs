@@ -178,7 +178,8 @@ impl Producer {
 
     /// Syncs the ring, takes the producer off its node, and lets go of the ring's directory.
     ///
-    /// It waits for no consumer: what they lack is delivered when the ring is next opened.
+    /// It waits for no consumer: what they lack is delivered when the ring is next opened. On a
+    /// loop's or a handler's thread, the directory is let go only at the loop's next step.
     ///
     /// # Errors
     /// If the ring could not be synced, or the producer had been superseded.

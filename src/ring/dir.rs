@@ -83,6 +83,9 @@ fn create(dir: &Path, mapped: &File, capacity: u64) -> io::Result<()> {
 fn create_dir(dir: &Path) -> io::Result<()> {
     let dir = std::path::absolute(dir)?;
     let missing = dir.ancestors().take_while(|dir| !dir.exists()).count();
+    if missing == 0 && !dir.is_dir() {
+        return Err(io::Error::other("that is a file, and a ring needs a directory"));
+    }
     fs::create_dir_all(&dir)?;
     dir.ancestors().skip(1).take(missing).try_for_each(|parent| File::open(parent)?.sync_all())
 }

@@ -35,6 +35,14 @@ impl Name {
     }
 }
 
+/// Checks the name of a node, a cluster, a producer, a consumer or a channel, before it is used.
+///
+/// # Errors
+/// Unless it is 1 to 255 bytes long, with no control character and no `*`.
+pub fn check_name(text: &str) -> Result<(), InvalidName> {
+    Name::new(text).map(drop)
+}
+
 impl InvalidName {
     fn of(text: &str) -> Self {
         Self(text.chars().take(Name::MAX_LEN + 1).collect())

@@ -72,7 +72,8 @@ fn whatever_part_of_the_last_writes_survives_the_file_ends_up_exact() {
 
 #[test]
 fn a_file_that_its_positions_do_not_describe_is_refused_and_left_alone() {
-    let meddlings: [fn(&Path, &Path); 5] = [
+    let meddlings: [fn(&Path, &Path); 6] = [
+        |out, _| fs::remove_file(out).unwrap(),
         |_, positions| fs::remove_file(positions).unwrap(),
         |_, positions| fs::write(positions, "garbage").unwrap(),
         |out, _| fs::write(out, lines(99)).unwrap(),

@@ -145,3 +145,52 @@ fn a_second_consumer_of_one_name_waits_until_the_first_has_gone() {
     second.wait("p", append(&mut producer, 10), LONG).unwrap();
     store.assert_holds("p", 30);
 }
+
+#[test]
+fn a_producer_that_is_closed_and_reopened_at_once_is_followed_again() {
+    let (near, far) = linked();
+    let consumer = far.consumer("c").run(Store::default()).unwrap();
+    told(&far, "linked");
+    for name in ["a", "b", "c", "d", "e"] {
+        let dir = tempfile::tempdir().unwrap();
+        let second = Ring::open(&dir, MIB).unwrap();
+        // Both offers must be on their way before the first subscription arrives.
+        let (held, hold) = std::sync::mpsc::sync_channel::<()>(0);
+        let blocker = MemorySink::new(move |_| Ok(held.send(()).and_then(|()| held.send(()))?));
+        far.consumer(&format!("blocker-{name}"))
+            .from(&format!("block-{name}"))
+            .inline()
+            .run(blocker)
+            .unwrap();
+        append(&mut producer(&near, &format!("block-{name}")), 1);
+        hold.recv_timeout(LONG).unwrap();
+        producer(&near, name).close().unwrap();
+        let last = append(&mut near.producer(name, second).unwrap(), 1);
+        hold.recv_timeout(LONG).unwrap();
+        consumer.wait(name, last, LONG).unwrap();
+    }
+}
+
+#[test]
+fn a_consumer_keeps_its_name_until_its_last_commit_has_ended() {
+    let ((near, far), store) = (linked(), Store::default());
+    let (committing, commit) = std::sync::mpsc::sync_channel::<()>(0);
+    let slow = store.hooked(move |store, group| {
+        committing.send(()).and_then(|()| committing.send(()))?;
+        store.commit(group)
+    });
+    let mut producer = producer(&near, "p");
+    append(&mut producer, 1);
+    let consumer = far.consumer("c").run(slow).unwrap();
+    commit.recv_timeout(LONG).unwrap();
+    // With a driver on this thread, the stop cannot wait.
+    let driven = Node::builder("driven").build().unwrap();
+    consumer.stop().unwrap();
+    drop(driven);
+    assert!(matches!(far.consumer("c").run(store.clone()), Err(Error::Taken { .. })));
+    commit.recv_timeout(LONG).unwrap();
+    eventually(|| far.consumer("c").run(store.clone()).is_ok());
+    let last = append(&mut producer, 1);
+    producer.wait(last, Until::Committed, LONG).unwrap();
+    store.assert_holds("p", 2);
+}

@@ -60,7 +60,7 @@ fn quartiles(values: impl Iterator<Item = f64>) -> [f64; 3] {
 fn main() {
     let filter = std::env::args().skip(1).find(|arg| !arg.starts_with('-')).unwrap_or_default();
     let rounds =
-        std::env::var("ROUNDS").map_or(15, |rounds| rounds.parse().expect("ROUNDS is a number"));
+        std::env::var("ROUNDS").map_or(11, |rounds| rounds.parse().expect("ROUNDS is a number"));
     let cases = Vec::from_iter(CASES.iter().filter(|case| case.0.contains(&filter)));
     let results =
         Vec::from_iter((0..rounds).map(|_| Vec::from_iter(cases.iter().map(|case| load(case.1)))));

@@ -17,7 +17,7 @@ use crate::signals::{self, TICK};
 pub fn run(args: &Recv) -> anyhow::Result<()> {
     args.linking.addresses.require("")?;
     let mut console = Console::new(args.linking.verbose);
-    Checkpoint::default().set(&args.consumer, oncewire::Position::START)?;
+    oncewire::check_name(&args.consumer)?;
     let node = args.linking.node("recv", &args.consumer).spawn()?;
     console.listening(&node, &args.linking.addresses.listen);
     let builder = args

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use anyhow::{Context, bail};
 use indicatif::HumanCount;
-use oncewire::{AppendError, MIB, Producer, Registered, Ring, Stopped, Until, WaitError};
+use oncewire::{AppendError, Event, MIB, Producer, Registered, Ring, Stopped, Until, WaitError};
 use parking_lot::Mutex;
 
 use crate::args::Send;
@@ -32,7 +32,7 @@ pub fn run(args: Send) -> anyhow::Result<()> {
     }
     let console = Console::new(args.linking.verbose);
     // Whatever can be refused is refused before a ring is made.
-    oncewire::Checkpoint::default().set(&args.producer, oncewire::Position::START)?;
+    args.expect.iter().chain([&args.producer]).try_for_each(|name| oncewire::check_name(name))?;
     let input = Input::open(&args)?;
     let node = args.linking.node("send", &args.producer).spawn()?;
     console.listening(&node, &args.linking.addresses.listen);
@@ -45,14 +45,19 @@ pub fn run(args: Send) -> anyhow::Result<()> {
 
     // A read of stdin cannot be interrupted, so it gets a thread that can be left behind.
     let (status, (report, outcome)) = (Arc::new(Status::default()), mpsc::channel());
-    let mut sender = Sender { producer, args, status: status.clone() };
+    let start = if args.resume { 0 } else { producer.appended().0 };
+    let mut sender = Sender { producer, args, start, status: status.clone() };
     thread::Builder::new().spawn(move || {
         report.send(sender.send(input).and_then(|()| Ok(sender.producer.close()?)))
     })?;
     while !signals::should_stop() {
         let outcome = outcome.recv_timeout(TICK);
-        std::iter::from_fn(|| node.next_event(Duration::ZERO))
-            .for_each(|event| console.event(&event));
+        while let Some(event) = node.next_event(Duration::ZERO) {
+            match event {
+                Event::ProducerStopped { reason, .. } => return Err(reason.into()),
+                event => console.event(&event),
+            }
+        }
         match outcome {
             Err(mpsc::RecvTimeoutError::Timeout) => {}
             outcome => return outcome?,
@@ -73,9 +78,7 @@ pub fn run(args: Send) -> anyhow::Result<()> {
         Err(error)
             if matches!(error.downcast_ref(), Some(AppendError::Stopped(Stopped::Closed))) =>
         {
-            bail!(
-                "stopped after op {appended}, before the end of the input: run again with --resume to go on"
-            )
+            bail!("stopped before the end of the input: {}", way_on(start, appended - start + 1))
         }
         Err(error)
             if !matches!(error.downcast_ref(), Some(WaitError::Stopped(Stopped::Closed))) =>
@@ -88,6 +91,15 @@ pub fn run(args: Send) -> anyhow::Result<()> {
             ));
             Ok(())
         }
+    }
+}
+
+/// `--resume` counts every op in the ring, so it is right only if all came from this input.
+fn way_on(start: u64, line: u64) -> String {
+    if start == 0 {
+        "run again with --resume".into()
+    } else {
+        format!("send the input again from line {line} on, without --resume")
     }
 }
 
@@ -135,6 +147,8 @@ impl Input {
 struct Sender {
     producer: Producer,
     args: Send,
+    /// The ops in the ring that did not come from this input.
+    start: u64,
     status: Arc<Status>,
 }
 
@@ -161,8 +175,9 @@ impl Sender {
                     ""
                 };
                 bail!(
-                    "line {number} is over the limit of {max_len} bytes for one op: split it and run again with \
-                     --resume{way_out}. The lines before it are in the ring"
+                    "line {number} is over the limit of {max_len} bytes for one op: split it and {}{way_out}. The lines \
+                     before it are in the ring",
+                    way_on(self.start, number)
                 );
             };
             self.append(line, number)?;
@@ -179,8 +194,9 @@ impl Sender {
             }
             if self.args.linking.addresses.is_empty() && has_waited {
                 bail!(
-                    "the ring is full at line {number}, and there is no link to drain it: run again with --resume \
-                     and a link, or use a new ring with a larger --ring-size"
+                    "the ring is full at line {number}, and there is no link to drain it: give a link and {}, or \
+                     use a new ring with a larger --ring-size",
+                    way_on(self.start, number)
                 );
             }
             has_waited =

@@ -28,7 +28,8 @@ type Format = Box<dyn FnMut(Op<'_>, &mut Vec<u8>) + Send>;
 /// Appends each op to a file exactly once, however often the process is killed.
 ///
 /// Its positions are kept beside the file, under the same name with `.position` added. Copy, move
-/// or delete the two together.
+/// or delete the two together. Nothing else may write the file: after a kill, whatever follows
+/// the last commit is taken for a torn one, and cut off.
 pub struct FileSink {
     path: PathBuf,
     file: File,
@@ -56,6 +57,14 @@ impl FileSink {
         if path.metadata().is_ok_and(|metadata| !metadata.is_file()) {
             return Err(FileSinkError::NotAFile(path));
         }
+        let journal = Journal::beside(&path);
+        if !path.exists() && journal.path.exists() {
+            return Err(FileSinkError::Mismatch {
+                path,
+                positions: journal.path,
+                reason: "it is missing",
+            });
+        }
         let file = File::options()
             .read(true)
             .write(true)
@@ -69,7 +78,7 @@ impl FileSink {
             Err(TryLockError::Error(error)) => return Err(failed(error)),
         }
         let mut sink = Self {
-            journal: Journal::beside(&path),
+            journal,
             path,
             file,
             format: Box::new(|op, out| {

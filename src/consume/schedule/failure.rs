@@ -37,9 +37,6 @@ impl Schedule {
         };
         let reason = format!("the sink cannot be {what}: {fault}");
         self.lanes[lane].load_at = Some(now + self.lanes[lane].backoff.fail(&mut self.rng));
-        if self.is_stopping {
-            self.last_fault = Some(reason.clone());
-        }
         self.complain(reason.clone());
         self.set_lane_stall(lane, Some(reason));
     }

@@ -44,7 +44,7 @@ pub(crate) struct Schedule {
     /// The one that went to sleep last is woken first, as its cache is the warmest.
     pub(super) idle_workers: Vec<usize>,
     pub(super) is_stopping: bool,
-    /// Why the sync at the stop failed.
+    /// Why commits were left unsynced at the stop.
     pub(super) last_fault: Option<String>,
     rng: fastrand::Rng,
     events: Events,
@@ -231,7 +231,15 @@ impl Schedule {
                 self.lanes[lane].kit = Some(kit);
             }
             Outcome::Closed { lane } => {
-                self.lanes[lane].is_closed = true;
+                let lane = &mut self.lanes[lane];
+                lane.is_closed = true;
+                if !lane.unsynced.is_empty() {
+                    self.last_fault = Some(
+                        lane.stall
+                            .take()
+                            .unwrap_or_else(|| "a commit failed just before the stop".into()),
+                    );
+                }
                 self.urgency = Urgency::Now;
             }
         }

@@ -119,6 +119,8 @@ impl Taking {
         while let Some((&id, _)) =
             self.subscriptions.range(streams_of(key)).find(|(_, open)| open.producer == *producer)
         {
+            // It may have crossed the withdrawal, and reached a producer that was opened since.
+            links.send(key, &Message::Unsubscribe { stream: id.1, halt: None });
             self.forget(id);
         }
         self.offers.entry(key).or_default().remove(producer);

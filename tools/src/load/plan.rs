@@ -57,7 +57,7 @@ impl Plan {
             Err("the plan is not one that `load` makes".into())
         } else if self.append_len() > MAX_RECORD as u64 {
             Err(format!(
-                "one append of --size times --group is over the limit of {MAX_RECORD} bytes: lower either"
+                "one append of --size times --group is over the limit of {MAX_RECORD} bytes, counting {OP_OVERHEAD} more for each op and {APPEND_OVERHEAD} for its time: lower either"
             ))
         } else if self.producers.max(self.consumers) > MAX_NODES
             || !(1..=MAX_LINKS).contains(&links)

@@ -12,6 +12,7 @@ use super::verify::Faults;
 
 const PERCENTILES: [(&str, f64); 4] = [("p50", 0.5), ("p99", 0.99), ("p999", 0.999), ("max", 1.0)];
 
+#[derive(Default)]
 pub struct Measured {
     pub tally: Tally,
     /// From the first append until the consumers' results were back.
@@ -20,7 +21,7 @@ pub struct Measured {
 
 impl Measured {
     fn ops_per_s(&self) -> f64 {
-        self.tally.ops as f64 / self.elapsed.as_secs_f64()
+        self.tally.ops as f64 / self.elapsed.as_secs_f64().max(f64::MIN_POSITIVE)
     }
 
     fn latency_us(&self, quantile: f64) -> f64 {
@@ -52,7 +53,7 @@ impl Report {
         let Plan { size, group, rate, ping, inline, on_disk, producers, consumers, .. } = self.plan;
         let mut object = json!({
             "size": size, "group": group, "rate": rate, "ping": ping, "inline": inline, "on_disk": on_disk,
-            "producers": producers, "consumers": consumers,
+            "producers": producers, "consumers": consumers, "interrupted": crate::signals::should_stop(),
             "bytes_per_s": self.bytes_per_s(&self.oncewire),
             "control": self.control.as_ref().map(Measured::to_json),
             "disk_control_bytes_per_s": self.disk_bytes_per_s,

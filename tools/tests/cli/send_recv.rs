@@ -128,3 +128,29 @@ fn mistakes_are_named_and_change_nothing() {
     }
     assert!(site.read("notes") == b"mine" && !site.path("ring").exists());
 }
+
+#[test]
+fn resume_is_not_advised_for_a_ring_that_holds_other_input() {
+    let site = Site::new();
+    fs::write(site.path("in"), numbered(10)).unwrap();
+    site.start(&format!("{SEND} --no-wait in")).ends(0, "");
+    fs::write(site.path("in"), format!("1\n2\n{}\n", "x".repeat(70_000))).unwrap();
+    site.start(&format!("{SEND} --no-wait in")).ends(1, "from line 3 on, without --resume");
+}
+
+#[test]
+fn a_superseded_send_exits_3_even_while_its_input_is_idle() {
+    let site = Site::new();
+    fs::write(site.path("in"), numbered(10)).unwrap();
+    let mut old =
+        site.start("send --producer p --ring old --ring-size 64KiB --node old --listen @");
+    writeln!(old.child.stdin.as_ref().unwrap(), "hello").unwrap();
+    let witness = site.start("recv --consumer witness --connect @");
+    eventually(|| witness.stdout() == "hello\n");
+    let other = Site::new().address;
+    let recv = site.start(&format!("recv --consumer c --out out --listen {other}"));
+    site.start(&format!("{SEND} --connect {other} in")).ends(0, "");
+    drop(recv);
+    site.start("recv --consumer c --out out --connect @").ends(3, "superseded");
+    old.ends(3, "superseded");
+}

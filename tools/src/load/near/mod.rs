@@ -43,24 +43,29 @@ pub fn run(args: &Load) -> anyhow::Result<()> {
         near.child =
             Some(OtherEnd::start(&near.listeners.add("127.0.0.1:0")?.to_string(), dir.as_deref())?);
     }
-    let Some(dials) = near.meet(&args.addresses.connect)? else { return Ok(()) };
-
-    let disk_bytes_per_s = match &dir {
-        Some(dir) if plan.control && !plan.ping => {
+    let mut report =
+        Report { plan, oncewire: Measured::default(), control: None, disk_bytes_per_s: None };
+    if let Some(dials) = near.meet(&args.addresses.connect)? {
+        if let Some(dir) = dir.as_ref().filter(|_| plan.control && !plan.ping) {
             near.console.progress(|| "measuring the disk".into());
-            Some(disk::measure(dir, plan.control_duration()).context("the disk control failed")?)
+            report.disk_bytes_per_s = Some(
+                disk::measure(dir, plan.control_duration()).context("the disk control failed")?,
+            );
         }
-        _ => None,
-    };
-    let control = if plan.control { near.control(dials.as_deref()) } else { None };
-    if signals::should_stop() {
+        if plan.control && !signals::should_stop() {
+            report.control = near.control(dials.as_deref());
+        }
+        if !signals::should_stop() {
+            report.oncewire = near
+                .load(&Arc::new(Run::new(plan, dir, args.ring_size)), dials)?
+                .unwrap_or_default();
+        }
+    }
+    drop(near);
+    if report.oncewire.elapsed.is_zero() && !args.json {
         return Ok(());
     }
-    let run = Arc::new(Run::new(plan, dir, args.ring_size));
-    let Some(oncewire) = near.load(&run, dials)? else { return Ok(()) };
-    drop(near);
 
-    let report = Report { plan, oncewire, control, disk_bytes_per_s };
     let text = if args.json { format!("{}\n", report.to_json()) } else { report.to_string() };
     match io::stdout().write_all(text.as_bytes()) {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
