@@ -138,7 +138,9 @@ impl Listeners {
         let (stream, _) = self.0.iter().find_map(|listener| listener.accept().ok())?;
         stream.set_nodelay(true).ok()?;
         let call = read_message(Hurried(&stream, Instant::now() + PATIENCE)).ok()?;
-        Some((stream, call))
+        // A caller says nothing more until it is answered, so this is one that has given up.
+        let mut after = [PollFd::new(&stream, PollFlags::IN)];
+        (poll(&mut after, Some(&Timespec::default())) == Ok(0)).then_some((stream, call))
     }
 }
 

@@ -101,7 +101,6 @@ impl Test {
         let control = Call::Control { token: plan.token };
         if let Some(address) = self.board.dials.clone().filter(|_| plan.control) {
             let start = Instant::now();
-            // The near end may be measuring its disk first.
             while start.elapsed() < exchange::MAX_OUTAGE && !signals::should_stop() {
                 if let Ok((stream, Answer::Accepted(_))) = exchange::call(&address, control) {
                     self.control(stream);

@@ -45,13 +45,12 @@ pub fn run(args: &Load) -> anyhow::Result<()> {
     }
     let mut report =
         Report { plan, oncewire: Measured::default(), control: None, disk_bytes_per_s: None };
+    if let Some(dir) = dir.as_ref().filter(|_| plan.control && !plan.ping) {
+        near.console.progress(|| "measuring the disk".into());
+        report.disk_bytes_per_s =
+            Some(disk::measure(dir, plan.control_duration()).context("the disk control failed")?);
+    }
     if let Some(dials) = near.meet(&args.addresses.connect)? {
-        if let Some(dir) = dir.as_ref().filter(|_| plan.control && !plan.ping) {
-            near.console.progress(|| "measuring the disk".into());
-            report.disk_bytes_per_s = Some(
-                disk::measure(dir, plan.control_duration()).context("the disk control failed")?,
-            );
-        }
         if plan.control && !signals::should_stop() {
             report.control = near.control(dials.as_deref());
         }
