@@ -47,6 +47,11 @@ pub enum Error {
     /// The sink could not be loaded or synced.
     #[error("the sink failed: {0}")]
     Sink(Fault),
+    /// The sink's positions were reached under another filter.
+    #[error(
+        "the filter is not the one stored in the sink: use that one, or a new consumer with an empty sink"
+    )]
+    FilterChanged,
     /// The node has shut down.
     #[error("the node has shut down")]
     Closed,

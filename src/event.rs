@@ -65,6 +65,28 @@ pub enum Event {
         /// What failed, with the producer and the ops if they are to blame.
         reason: String,
     },
+    /// An op has waited for over a second for one that it depends on.
+    #[non_exhaustive]
+    Waiting {
+        /// The consumer's name.
+        consumer: String,
+        /// The producer of the op that waits.
+        producer: String,
+        /// Its seq.
+        seq: Seq,
+        /// The producer that it waits for.
+        on_producer: String,
+        /// The op that the consumer must reach there.
+        on_seq: Seq,
+    },
+    /// A full ring of this node has stopped keeping ops for a consumer that lags too much.
+    #[non_exhaustive]
+    Evicted {
+        /// The consumer's name.
+        consumer: String,
+        /// The producer's name.
+        producer: String,
+    },
     /// A consumer has set aside a record that kept failing.
     #[non_exhaustive]
     Parked {
@@ -98,6 +120,13 @@ impl fmt::Display for Event {
                 write!(f, "consumer {consumer:?} cannot follow {producer:?} for now: {reason}")
             }
             Self::Failing { consumer, reason } => write!(f, "consumer {consumer:?}: {reason}"),
+            Self::Waiting { consumer, producer, seq, on_producer, on_seq } => write!(
+                f,
+                "consumer {consumer:?} holds op {seq} of {producer:?} until it has op {on_seq} of {on_producer:?}: give it a path to that producer, or retire that if it has gone for good"
+            ),
+            Self::Evicted { consumer, producer } => {
+                write!(f, "the full ring of {producer:?} has evicted consumer {consumer:?}")
+            }
             Self::Parked { consumer, producer, first, last } => {
                 write!(f, "consumer {consumer:?} parked ops {first} to {last} of {producer:?}")
             }
@@ -137,6 +166,11 @@ impl Events {
     }
 
     pub fn next(&self, timeout: Duration) -> Option<Event> {
-        self.receiver.recv_timeout(timeout).ok()
+        // A timed receive would spin and yield before it looked at the time.
+        if timeout.is_zero() {
+            self.receiver.try_recv().ok()
+        } else {
+            self.receiver.recv_timeout(timeout).ok()
+        }
     }
 }

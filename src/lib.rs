@@ -1,5 +1,6 @@
 #![doc = include_str!("../docs/library.md")]
 
+mod causality;
 mod consume;
 mod doorbell;
 mod error;
@@ -9,13 +10,16 @@ mod patience;
 mod produce;
 mod protocol;
 mod ring;
+#[cfg(test)]
+mod sim;
 mod sync;
 mod time;
 mod wire;
 
+pub use causality::DependsOn;
 pub use consume::{
     Advance, BadCheckpoint, Batch, Checkpoint, Consumer, ConsumerBuilder, Fault, FileSink,
-    FileSinkError, Followed, Group, MemorySink, OnFailure, Sink,
+    FileSinkError, Followed, Group, MemorySink, OnFailure, Piece, RelayBuilder, Sink,
 };
 pub use error::{Error, WaitError};
 pub use event::Event;
@@ -26,8 +30,8 @@ pub use produce::{Producer, Registered, Until};
 pub use protocol::LinkError;
 pub use ring::{AppendError, Ring, RingError, Stopped};
 pub use wire::{
-    Cause, Draft, Epoch, Halt, Headers, InvalidName, MAX_RECORD, Op, Ops, Position, Progress, Seq,
-    check_name,
+    Cause, Dependencies, Draft, Epoch, Filter, Halt, Headers, InvalidName, MAX_RECORD, Op, Ops,
+    Position, Progress, Retention, Seq, Start, check_name,
 };
 
 /// 1,024 bytes, for sizing a [`Ring`].
@@ -35,7 +39,11 @@ pub const KIB: u64 = 1 << 10;
 /// 1,024 KiB, for sizing a [`Ring`].
 pub const MIB: u64 = 1 << 20;
 
-/// Compiles and runs the README's example.
+/// Compiles and runs the examples in the manual.
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
 struct Readme;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/topologies.md")]
+struct Topologies;

@@ -12,6 +12,10 @@ pub(crate) struct Now {
 
 impl Now {
     pub fn read() -> Self {
+        #[cfg(test)]
+        if let Some(now) = crate::sim::NOW.get() {
+            return now;
+        }
         let wall = SystemTime::now().duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
         Self { instant: Instant::now(), wall_us: wall.as_micros() as u64 }
     }
@@ -20,6 +24,10 @@ impl Now {
 /// The wall clock as of the last kernel tick. The precise clock would double an append's cost.
 #[inline]
 pub(crate) fn coarse_wall_us() -> u64 {
+    #[cfg(test)]
+    if let Some(now) = crate::sim::NOW.get() {
+        return now.wall_us;
+    }
     let time = rustix::time::clock_gettime(rustix::time::ClockId::RealtimeCoarse);
     time.tv_sec.max(0) as u64 * 1_000_000 + time.tv_nsec as u64 / 1000
 }

@@ -28,7 +28,7 @@ impl Batch {
         &self.producer
     }
 
-    /// Its ops, in order. There are none if it only enters a new epoch.
+    /// Its ops, in order. There are none if it only enters a new epoch, or passes what was left out.
     #[inline]
     pub fn ops(&self) -> Ops<'_> {
         Ops::new(&self.producer, self.records())
@@ -45,8 +45,12 @@ impl Batch {
     }
 
     #[inline]
-    fn records(&self) -> Records<'_> {
+    pub(super) fn records(&self) -> Records<'_> {
         Records::new(&self.records, self.from)
+    }
+
+    pub(super) fn name(&self) -> &Name {
+        &self.producer
     }
 
     /// Not `Clone`, because a copy that a handler kept would be memory beyond the credit.
@@ -58,16 +62,28 @@ impl Batch {
     pub(super) fn split_front(&mut self) -> Option<Self> {
         let mut records = self.records();
         records.nth((self.records().count() / 2).checked_sub(1)?);
-        let (middle, whole) = (records.position, self.records.len());
-        let len = whole - records.rest.len();
+        let (len, middle) = (self.records.len() - records.rest.len(), records.position);
+        (self.from < middle && middle < self.to).then(|| self.split_at(len, middle))
+    }
+
+    /// Drops the records that end at or before `position`.
+    pub(super) fn drop_through(&mut self, position: Position) {
+        let passed = self.records().take_while(|record| record.after <= position);
+        let (len, middle) =
+            passed.fold((0, self.from), |(len, _), record| (len + record.len(), record.after));
+        self.split_at(len, middle);
+    }
+
+    /// Takes off the first `len` bytes, which must be whole records that end at `middle`.
+    pub(super) fn split_at(&mut self, len: usize, middle: Position) -> Self {
         let front = Self::new(
             self.producer.clone(),
             self.records.clone().narrow(0..len),
             self.from,
             middle,
         );
-        (self.records, self.from) = (self.records.clone().narrow(len..whole), middle);
-        Some(front)
+        (self.records, self.from) = (self.records.clone().narrow(len..self.records.len()), middle);
+        front
     }
 }
 

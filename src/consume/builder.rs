@@ -10,11 +10,12 @@ use parking_lot::{Condvar, Mutex};
 
 use super::job::{Kit, Prepare};
 use super::schedule::{Rules, Schedule};
-use super::{Batch, Checkpoint, Consumer, Fault, Scheduler, Sink, pool};
+use super::{Batch, Checkpoint, Consumer, Fault, Scheduler, Sink};
 use crate::error::Error;
 use crate::node::Membership;
 use crate::protocol::Patterns;
-use crate::wire::Name;
+use crate::time::Now;
+use crate::wire::{Filter, Name, Retention, Start, Terms};
 
 const MAX_WINDOW: usize = 1 << 30;
 const MAX_WORKERS: usize = 1024;
@@ -47,6 +48,7 @@ pub struct ConsumerBuilder<T = ()> {
 struct Settings {
     name: String,
     patterns: Vec<String>,
+    terms: Terms,
     is_inline: bool,
     workers: Option<usize>,
     window: usize,
@@ -59,6 +61,7 @@ impl ConsumerBuilder {
         let settings = Settings {
             name: name.into(),
             patterns: Vec::new(),
+            terms: Terms::default(),
             is_inline: false,
             workers: None,
             window: 4 << 20,
@@ -88,6 +91,32 @@ impl<T: 'static> ConsumerBuilder<T> {
     /// It may be repeated. Without it, the consumer follows every producer that the node can reach.
     pub fn from(mut self, pattern: &str) -> Self {
         self.settings.patterns.push(pattern.into());
+        self
+    }
+
+    /// Takes only the ops that pass. The others are left out by their sender.
+    pub fn filter(mut self, filter: Filter) -> Self {
+        self.settings.terms.filter = filter;
+        self
+    }
+
+    /// Sets where to begin in a producer for which the sink has no position: by default at op 1.
+    pub fn start(mut self, start: Start) -> Self {
+        self.settings.terms.start = start;
+        self
+    }
+
+    /// Sets how long holders keep ops for this consumer, unless they have declared that themselves.
+    pub fn retention(mut self, retention: Retention) -> Self {
+        self.settings.terms.retention = retention;
+        self
+    }
+
+    /// Takes a snapshot through [`Sink::restore`] instead of halting at a gap, if one is offered.
+    ///
+    /// A snapshot is not filtered.
+    pub fn accept_snapshots(mut self) -> Self {
+        self.settings.terms.takes_snapshots = true;
         self
     }
 
@@ -129,7 +158,8 @@ impl<T: 'static> ConsumerBuilder<T> {
     /// Loads and syncs the sink, and starts to consume from its positions.
     ///
     /// # Errors
-    /// If the sink fails, a name or a setting is not valid, or the node has such a consumer.
+    /// If the sink fails or has another filter, a name or a setting is not valid, or the node has
+    /// such a consumer.
     pub fn run(self, sink: impl Sink<T>) -> Result<Consumer, Error> {
         self.run_lanes([sink])
     }
@@ -141,51 +171,85 @@ impl<T: 'static> ConsumerBuilder<T> {
         self,
         sinks: impl IntoIterator<Item = S>,
     ) -> Result<Consumer, Error> {
+        self.start_with(false, |filter| {
+            let mut sinks = Vec::from_iter(sinks);
+            Ok((
+                load_durably(&mut sinks)?,
+                sinks.into_iter().map(|sink| Kit::new(sink, filter)).collect(),
+            ))
+        })
+    }
+
+    /// `open` gives the durable checkpoint and a kit for each lane.
+    pub(super) fn start_with(
+        self,
+        is_relay: bool,
+        open: impl FnOnce(&Filter) -> Result<(Checkpoint, Vec<Kit>), Error>,
+    ) -> Result<Consumer, Error> {
         let Self { membership, settings, prepare, .. } = self;
-        let name = Name::new(&settings.name)?;
-        let patterns: Result<Vec<_>, _> =
-            settings.patterns.iter().map(|text| Name::pattern(text)).collect();
-        let patterns = Patterns::new(&patterns?);
-        let mut sinks = Vec::from_iter(sinks);
-        let cores = || std::thread::available_parallelism().map_or(1, usize::from);
-        let by_default =
-            || (sinks.len() + prepare.as_ref().map_or(0, |_| cores())).clamp(1, MAX_WORKERS);
-        let workers = settings.workers.unwrap_or_else(by_default);
-        in_range("a consumer's window", settings.window, MAX_WINDOW)?;
-        in_range("the number of workers", workers, MAX_WORKERS)?;
-        in_range("the number of attempts", settings.attempts as usize, u32::MAX as usize)?;
+        let (name, patterns) = settings.check()?;
         // Before the load, which must not see the sink while an earlier holder of the name commits.
         membership.check_consumer(&name)?;
-        let checkpoint = load_durably(&mut sinks)?;
+        let (checkpoint, kits) = open(&settings.terms.filter)?;
+        if checkpoint != Checkpoint::default() && checkpoint.filter != settings.terms.filter {
+            return Err(Error::FilterChanged);
+        }
+        checkpoint.retired.iter().for_each(|producer| membership.retire(producer));
 
+        let cores = || std::thread::available_parallelism().map_or(1, usize::from);
+        let by_default = || (kits.len() + prepare.as_ref().map_or(0, |_| cores())).min(MAX_WORKERS);
+        let workers =
+            if settings.is_inline { 0 } else { settings.workers.unwrap_or_else(by_default) };
+        let parkers = Vec::from_iter((0..workers).map(|_| Parker::new()));
         let rules = Rules {
             consumer: name.clone(),
+            patterns: patterns.clone(),
+            node_clock: (!is_relay).then(|| membership.clock().clone()),
             window: settings.window,
             prepares: prepare.is_some(),
             on_failure: settings.on_failure,
             attempts: settings.attempts,
         };
-        let kits = sinks.into_iter().map(Kit::new);
-        let schedule =
+        let mut schedule =
             Schedule::new(rules, kits, checkpoint, membership.rng(), membership.events().clone());
-        let parkers = Vec::from_iter(
-            (0..if settings.is_inline { 0 } else { workers }).map(|_| Parker::new()),
-        );
+        membership
+            .clock()
+            .retired()
+            .iter()
+            .for_each(|producer| schedule.retire(producer, Now::read().instant));
         let scheduler = Arc::new(Scheduler {
             name,
             patterns,
+            terms: settings.terms,
+            is_relay,
             prepare,
+            urgency: AtomicU8::new(schedule.urgency as u8),
             schedule: Mutex::new(schedule),
             changed: Condvar::new(),
-            urgency: AtomicU8::new(0),
             loop_bell: membership.bell().clone(),
             workers: parkers.iter().map(|parker| parker.unparker().clone()).collect(),
         });
-        let started = pool::spawn(&scheduler, parkers).map_err(Error::Io);
+        let started = membership.host().run_workers(&scheduler, parkers).map_err(Error::Io);
         started
             .and_then(|()| membership.add_consumer(&scheduler))
             .inspect_err(|_| scheduler.stop())?;
         Ok(Consumer::new(scheduler))
+    }
+}
+
+impl Settings {
+    fn check(&self) -> Result<(Name, Patterns), Error> {
+        let patterns: Result<Vec<_>, _> =
+            self.patterns.iter().map(|text| Name::pattern(text)).collect();
+        in_range("a consumer's window", self.window, MAX_WINDOW)?;
+        in_range("the number of workers", self.workers.unwrap_or(1), MAX_WORKERS)?;
+        in_range("the number of attempts", self.attempts as usize, u32::MAX as usize)?;
+        if !self.terms.filter.is_usable() {
+            return Err(Error::Setting(
+                "a filter must leave at least one slot, and take at most 16 KiB".into(),
+            ));
+        }
+        Ok((Name::new(&self.name)?, Patterns::new(&patterns?)))
     }
 }
 

@@ -1,18 +1,23 @@
 //! What a sink stores beside its effects.
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 
 use super::Group;
-use crate::wire::{Field, InvalidName, Malformed, Name, Position, seal, unseal};
+use crate::wire::{Clock, Filter, Name, Position, fields, seal, unseal};
 
-/// A consumer's position in each producer.
+/// A consumer's position in each producer, with what else it must remember.
 ///
-/// A sink either stores it whole, with [`to_bytes`](Self::to_bytes), or keeps a row for each
-/// producer and rebuilds it with [`set`](Self::set).
+/// That is its filter, the producers that it has retired, and what its ops depend on in producers
+/// that it does not follow. A sink keeps one up to date with [`apply`](Self::apply).
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Checkpoint {
-    pub(super) positions: BTreeMap<Name, Position>,
+    pub(super) positions: Clock,
+    /// Only what lies beyond the positions.
+    pub(super) inherited: Clock,
+    pub(super) retired: BTreeSet<Name>,
+    pub(super) filter: Filter,
 }
+fields!(Checkpoint { positions, inherited, retired, filter });
 
 /// Bytes that [`Checkpoint::to_bytes`] did not write.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -25,27 +30,38 @@ impl Checkpoint {
 
     /// The position in `producer`, which is [`Position::START`] if it has none.
     pub fn position(&self, producer: &str) -> Position {
-        self.positions.get(producer).copied().unwrap_or(Position::START)
+        self.positions.get(producer)
     }
 
     /// Each producer with its position, by name.
     pub fn positions(&self) -> impl Iterator<Item = (&str, Position)> {
-        self.positions.iter().map(|(producer, &position)| (&**producer, position))
-    }
-
-    /// Sets the position in `producer`.
-    ///
-    /// # Errors
-    /// If that is not a producer's name.
-    pub fn set(&mut self, producer: &str, position: Position) -> Result<(), InvalidName> {
-        self.positions.insert(Name::new(producer)?, position);
-        Ok(())
+        self.positions.iter().map(|(producer, position)| (&**producer, position))
     }
 
     /// Moves to where `group` ends.
     pub fn apply<T>(&mut self, group: &Group<'_, T>) {
-        self.positions
-            .extend(group.advances().iter().map(|advance| (advance.producer.clone(), advance.to)));
+        let changes = group.changes();
+        for advance in &changes.advances {
+            self.positions.raise(&advance.producer, advance.to);
+        }
+        self.note(&changes.inherited, &changes.retired, &changes.filter);
+    }
+
+    /// Applies what [`Self::apply`] has made of an empty checkpoint.
+    pub(super) fn merge(&mut self, changes: &Self) {
+        self.positions.merge(&changes.positions);
+        self.note(&changes.inherited, &changes.retired, &changes.filter);
+    }
+
+    fn note(&mut self, inherited: &Clock, retired: &BTreeSet<Name>, filter: &Filter) {
+        self.inherited.merge(inherited);
+        self.retired.extend(retired.iter().cloned());
+        self.inherited.retain(|producer, position| {
+            position > self.positions.get(producer) && !self.retired.contains(producer)
+        });
+        if self.filter != *filter {
+            self.filter = filter.clone();
+        }
     }
 
     /// Encodes it, with a version and a checksum.
@@ -62,15 +78,5 @@ impl Checkpoint {
     pub fn from_bytes(bytes: &[u8]) -> Result<Self, BadCheckpoint> {
         let mut rest = bytes.strip_prefix(&[Self::VERSION]).ok_or(BadCheckpoint)?;
         unseal(&mut rest).ok().filter(|_| rest.is_empty()).ok_or(BadCheckpoint)
-    }
-}
-
-impl Field for Checkpoint {
-    fn put(&self, out: &mut Vec<u8>) {
-        Vec::from_iter(self.positions.clone()).put(out);
-    }
-
-    fn take(input: &mut &[u8]) -> Result<Self, Malformed> {
-        Ok(Self { positions: Vec::take(input)?.into_iter().collect() })
     }
 }

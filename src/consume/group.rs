@@ -1,30 +1,54 @@
 //! What one commit covers.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::marker::PhantomData;
 
 use super::Batch;
 use super::track::Entry;
-use crate::wire::{Name, Op, Position};
+use crate::wire::{Clock, Filter, Name, Op, Position};
 
-/// Whatever was ready to commit, from any number of producers, each in its own order.
+/// Whatever was ready to commit, from any number of producers, in causal order.
 pub struct Group<'a, T = ()> {
     entries: &'a mut [Entry],
-    advances: &'a [Advance],
+    changes: &'a Changes,
     prepared: PhantomData<T>,
+}
+
+/// What a commit does to a checkpoint.
+#[derive(Default)]
+pub(super) struct Changes {
+    pub advances: Vec<Advance>,
+    /// What the group's ops depend on.
+    pub inherited: Clock,
+    pub retired: BTreeSet<Name>,
+    pub filter: Filter,
+}
+
+impl Changes {
+    pub fn clear(&mut self) {
+        self.advances.clear();
+        self.inherited.clear();
+        self.retired.clear();
+    }
 }
 
 /// How far a group moves the position in one producer.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Advance {
     pub(super) producer: Name,
+    pub(super) track: usize,
     pub(super) from: Position,
     pub(super) to: Position,
 }
 
 impl<'a, T> Group<'a, T> {
-    pub(super) fn new(entries: &'a mut [Entry], advances: &'a [Advance]) -> Self {
-        Self { entries, advances, prepared: PhantomData }
+    pub(super) fn new(entries: &'a mut [Entry], changes: &'a Changes) -> Self {
+        Self { entries, changes, prepared: PhantomData }
+    }
+
+    pub(super) fn changes(&self) -> &'a Changes {
+        self.changes
     }
 
     /// Every op, in the order in which to apply them.
@@ -52,13 +76,13 @@ impl<'a, T> Group<'a, T> {
 
     /// The positions to store with the effects, one for each producer in the group.
     pub fn advances(&self) -> &'a [Advance] {
-        self.advances
+        &self.changes.advances
     }
 }
 
 impl<T> fmt::Debug for Group<'_, T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Group").field(&self.advances).finish()
+        f.debug_tuple("Group").field(&self.advances()).finish()
     }
 }
 

@@ -4,41 +4,44 @@ use std::any::Any;
 use std::marker::PhantomData;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
+use super::group::Changes;
 use super::track::Entry;
-use super::{Advance, Batch, Checkpoint, Fault, Group, Sink};
+use super::{Batch, Checkpoint, Fault, Group, Piece, Sink};
+use crate::wire::Filter;
 
 /// An application's `prepare`, with the type of its values erased.
 pub(super) type Prepare = Box<dyn Fn(&Batch) -> Result<Box<dyn Any + Send>, Fault> + Send + Sync>;
 
 /// A sink, with room for the group that it is given. It travels with its lane's one job.
-pub(super) struct Kit {
+pub(crate) struct Kit {
     sink: Box<dyn AnySink>,
-    pub entries: Vec<Entry>,
-    pub advances: Vec<Advance>,
+    pub(super) entries: Vec<Entry>,
+    pub(super) changes: Changes,
 }
 
 /// What a lane's sink is to do.
-pub(super) enum Task {
+pub(crate) enum Task {
     Load,
     Commit,
     /// With the fault for which the record is parked.
     Park(String),
+    Restore,
     Sync,
     Close,
 }
 
-pub(super) enum Job {
+pub(crate) enum Job {
     Prepare { track: usize, batch: Batch },
     Lane { lane: usize, kit: Box<Kit>, task: Task },
 }
 
-pub(super) enum Outcome {
+pub(crate) enum Outcome {
     Prepared {
         track: usize,
         batch: Batch,
         result: Result<Box<dyn Any + Send>, String>,
     },
-    /// Only a load gives a checkpoint.
+    /// A load gives a checkpoint, and so does a sync that may have fallen short.
     Done {
         lane: usize,
         kit: Box<Kit>,
@@ -51,7 +54,7 @@ pub(super) enum Outcome {
 }
 
 impl Job {
-    pub fn run(self, prepare: Option<&Prepare>) -> Outcome {
+    pub(super) fn run(self, prepare: Option<&Prepare>) -> Outcome {
         match self {
             Self::Prepare { track, batch } => {
                 let prepare = prepare.expect("only a consumer that prepares has raw batches");
@@ -62,7 +65,7 @@ impl Job {
                 Outcome::Closed { lane }
             }
             Self::Lane { lane, mut kit, task } => {
-                let result = guarded(|| kit.sink.perform(&task, &mut kit.entries, &kit.advances));
+                let result = guarded(|| kit.sink.perform(&task, &mut kit.entries, &kit.changes));
                 Outcome::Done { lane, kit, task, result }
             }
         }
@@ -70,7 +73,7 @@ impl Job {
 }
 
 /// Turns a failure or a panic into one printable line.
-fn guarded<T>(work: impl FnOnce() -> Result<T, Fault>) -> Result<T, String> {
+pub(crate) fn guarded<T>(work: impl FnOnce() -> Result<T, Fault>) -> Result<T, String> {
     let described = || {
         work().map_err(|fault| {
             let mut text = fault.to_string();
@@ -91,18 +94,25 @@ fn guarded<T>(work: impl FnOnce() -> Result<T, Fault>) -> Result<T, String> {
 }
 
 impl Kit {
-    pub fn new<T: 'static>(sink: impl Sink<T>) -> Box<Self> {
-        let sink = Box::new(Typed(sink, PhantomData));
-        Box::new(Self { sink, entries: Vec::new(), advances: Vec::new() })
+    pub(super) fn new<T: 'static>(sink: impl Sink<T>, filter: &Filter) -> Self {
+        Self::with(Box::new(Typed(sink, PhantomData)), filter)
+    }
+
+    pub(super) fn with(sink: Box<dyn AnySink>, filter: &Filter) -> Self {
+        Self {
+            sink,
+            entries: Vec::new(),
+            changes: Changes { filter: filter.clone(), ..Changes::default() },
+        }
     }
 }
 
-trait AnySink: Send {
+pub(super) trait AnySink: Send {
     fn perform(
         &mut self,
         task: &Task,
         entries: &mut [Entry],
-        advances: &[Advance],
+        changes: &Changes,
     ) -> Result<Option<Checkpoint>, Fault>;
 }
 
@@ -113,12 +123,25 @@ impl<S: Sink<T>, T> AnySink for Typed<S, T> {
         &mut self,
         task: &Task,
         entries: &mut [Entry],
-        advances: &[Advance],
+        changes: &Changes,
     ) -> Result<Option<Checkpoint>, Fault> {
         match task {
             Task::Load => return self.0.load().map(Some),
-            Task::Commit => self.0.commit(Group::new(entries, advances))?,
-            Task::Park(fault) => self.0.park(Group::new(entries, advances), fault)?,
+            Task::Commit => self.0.commit(Group::new(entries, changes))?,
+            Task::Park(fault) => self.0.park(Group::new(entries, changes), fault)?,
+            Task::Restore => {
+                let batch = &entries[0].batch;
+                let body = batch.records().next().and_then(|piece| piece.body.split_first_chunk());
+                let (offset, bytes) =
+                    body.expect("a piece has been checked to begin with its offset");
+                let end = (batch.to() > batch.from()).then(|| Group::new(&mut [], changes));
+                self.0.restore(Piece {
+                    producer: batch.producer(),
+                    offset: u64::from_le_bytes(*offset),
+                    bytes,
+                    end,
+                })?;
+            }
             Task::Sync => self.0.sync()?,
             Task::Close => {}
         }

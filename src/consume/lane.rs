@@ -1,11 +1,15 @@
 //! One sink of a consumer, and the order in which it does things.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::Advance;
 use super::job::{Kit, Task};
-use super::track::{State, Track};
+use super::track::{Entry, State, Track};
 use crate::protocol::Backoff;
+use crate::wire::Position;
+
+/// How long an op waits for another before that is reported.
+pub(super) const LONG_WAIT: Duration = Duration::from_secs(1);
 
 pub(super) struct Lane {
     /// Absent while a job has it, and once the lane is closed.
@@ -15,42 +19,57 @@ pub(super) struct Lane {
     pub queued: Vec<usize>,
     pub unsynced: Vec<usize>,
     pub sync_at: Option<Instant>,
+    /// A relay's last sync found its rings still syncing, so the next is not hurried.
+    pub is_sync_lagging: bool,
     /// After a failure nothing is known of the sink until it has been loaded, at this time.
     pub load_at: Option<Instant>,
+    /// When to commit a retirement, with or without any op.
+    pub retire_at: Option<Instant>,
     pub backoff: Backoff,
     /// Why the sink itself does not work.
     pub stall: Option<String>,
 }
 
 impl Lane {
-    pub fn new(kit: Box<Kit>) -> Self {
+    pub fn new(kit: Kit) -> Self {
+        let (queued, unsynced, sync_at, load_at, retire_at, backoff, stall) = Default::default();
         Self {
-            kit: Some(kit),
+            kit: Some(Box::new(kit)),
             is_closed: false,
-            queued: Vec::new(),
-            unsynced: Vec::new(),
-            sync_at: None,
-            load_at: None,
-            backoff: Backoff::default(),
-            stall: None,
+            queued,
+            unsynced,
+            sync_at,
+            is_sync_lagging: false,
+            load_at,
+            retire_at,
+            backoff,
+            stall,
         }
     }
 
     /// Whether it is free, and has something to do now or later.
     pub fn is_pending(&self) -> bool {
         self.kit.is_some()
-            && (!self.queued.is_empty() || self.sync_at.is_some() || self.load_at.is_some())
+            && (!self.queued.is_empty()
+                || self.sync_at.or(self.load_at).or(self.retire_at).is_some())
     }
 
     pub fn deadline(&self, tracks: &[Track]) -> Option<Instant> {
         self.kit.as_ref()?;
-        let retries = self.queued.iter().filter_map(|&track| tracks[track].retry_at);
-        self.load_at.or_else(|| retries.chain(self.sync_at).min())
+        let timers = self
+            .queued
+            .iter()
+            .filter_map(|&track| tracks[track].retry_at.or(tracks[track].long_wait_at));
+        self.load_at.or_else(|| timers.chain(self.sync_at).chain(self.retire_at).min())
     }
 
-    /// What a consumer that is stopping has left to do.
+    /// What a consumer that is stopping has left to do. A relay's rings sync by themselves.
     pub fn last_task(&self) -> Task {
-        if self.load_at.is_none() && !self.unsynced.is_empty() { Task::Sync } else { Task::Close }
+        match self.load_at {
+            None if self.retire_at.is_some() => Task::Commit,
+            None if self.sync_at.is_some() && !self.is_sync_lagging => Task::Sync,
+            _ => Task::Close,
+        }
     }
 
     /// Picks the next task, and fills the kit for it with up to `share` of each track's charge.
@@ -58,30 +77,80 @@ impl Lane {
         if let Some(load_at) = self.load_at {
             return (now >= load_at).then_some(Task::Load);
         }
-        if self.sync_at.is_some_and(|at| now >= at)
-            || self.unsynced.iter().any(|&track| tracks[track].is_asked_to_sync())
-        {
+        let is_asked = || {
+            !self.is_sync_lagging
+                && self.unsynced.iter().any(|&track| tracks[track].is_asked_to_sync())
+        };
+        if self.sync_at.is_some_and(|at| now >= at) || is_asked() {
             return Some(Task::Sync);
         }
-        self.queued.retain(|&track| {
-            tracks[track].is_queued = !tracks[track].queue.is_empty();
-            tracks[track].is_queued
-        });
-        let kit = self.kit.as_mut()?;
-        for turn in 0..self.queued.len() {
-            let track = &mut tracks[self.queued[turn]];
+        self.queued.retain(|&index| {
+            let track = &mut tracks[index];
             track.retry_at.take_if(|&mut at| now >= at);
-            if track.retry_at.is_some() {
-                continue;
+            (track.is_queued, track.share_taken) = (!track.queue.is_empty(), 0);
+            track.is_queued
+        });
+        let task = self.take_entries(tracks, share, now);
+        let kit = self.kit.as_mut()?;
+        for &index in &self.queued {
+            let Track { producer, progress, taken, .. } = &tracks[index];
+            if *taken > progress.committed {
+                kit.changes.advances.push(Advance {
+                    producer: producer.clone(),
+                    track: index,
+                    from: progress.committed,
+                    to: *taken,
+                });
             }
-            if track.progress.committed >= track.suspect {
-                take_ready(track, kit, share);
-            } else if let Some(task) =
-                kit.entries.is_empty().then(|| take_suspect(track, kit)).flatten()
-            {
-                // The others come first next time, so a long search starves nobody.
-                self.queued.rotate_left(turn + 1);
-                return Some(task);
+        }
+        task.or(self.retire_at.filter(|&at| now >= at).map(|_| Task::Commit))
+    }
+
+    /// Goes round the tracks for as long as one entry lets another through, so that a group is in
+    /// causal order. An entry that has to go alone ends the search, if it is the first.
+    fn take_entries(&mut self, tracks: &mut [Track], share: usize, now: Instant) -> Option<Task> {
+        let kit = self.kit.as_mut()?;
+        loop {
+            let before = kit.entries.len();
+            let mut is_any_waiting = false;
+            for turn in 0..self.queued.len() {
+                let index = self.queued[turn];
+                while let Some(entry) =
+                    tracks[index].queue.front().filter(|_| tracks[index].retry_at.is_none())
+                {
+                    let task = match &entry.state {
+                        State::Ready(_) => Task::Commit,
+                        State::Condemned(fault) => Task::Park(fault.clone()),
+                        State::Piece => Task::Restore,
+                        State::Raw | State::Preparing | State::Failed(_) | State::Deferred => break,
+                    };
+                    let is_waiting = unmet(entry, tracks).is_some();
+                    let track = &mut tracks[index];
+                    let goes_alone =
+                        !matches!(task, Task::Commit) || track.progress.committed < track.suspect;
+                    track.long_wait_at =
+                        is_waiting.then(|| track.long_wait_at.unwrap_or(now + LONG_WAIT));
+                    is_any_waiting |= is_waiting;
+                    if is_waiting
+                        || track.share_taken >= share
+                        || goes_alone && !kit.entries.is_empty()
+                    {
+                        break;
+                    }
+                    let entry = track.queue.pop_front()?;
+                    (track.taken, track.share_taken) =
+                        (entry.batch.to(), track.share_taken + entry.charge);
+                    kit.changes.inherited.merge(&entry.clock);
+                    kit.entries.push(entry);
+                    if goes_alone {
+                        // The others come first next time, so a long search for a fault starves nobody.
+                        self.queued.rotate_left(turn + 1);
+                        return Some(task);
+                    }
+                }
+            }
+            if kit.entries.len() == before || !is_any_waiting {
+                break;
             }
         }
         (!kit.entries.is_empty()).then(|| {
@@ -91,33 +160,15 @@ impl Lane {
     }
 }
 
-fn take_ready(track: &mut Track, kit: &mut Kit, share: usize) {
-    let mut taken = 0;
-    while let Some(entry) =
-        track.queue.pop_front_if(|entry| taken < share && matches!(entry.state, State::Ready(_)))
-    {
-        taken += entry.charge;
-        kit.entries.push(entry);
-    }
-    note_advance(track, kit);
-}
-
-/// Takes the first entry alone, so that a failure can be laid at its door.
-fn take_suspect(track: &mut Track, kit: &mut Kit) -> Option<Task> {
-    let task = match &track.queue.front()?.state {
-        State::Ready(_) => Task::Commit,
-        State::Condemned(fault) => Task::Park(fault.clone()),
-        State::Raw | State::Preparing | State::Failed(_) => return None,
-    };
-    kit.entries.extend(track.queue.pop_front());
-    note_advance(track, kit);
-    Some(task)
-}
-
-fn note_advance(track: &Track, kit: &mut Kit) {
-    if let Some(last) = kit.entries.last().filter(|last| last.batch.producer() == &*track.producer)
-    {
-        let (from, to) = (track.progress.committed, last.batch.to());
-        kit.advances.push(Advance { producer: track.producer.clone(), from, to });
-    }
+/// A dependency of `entry` that is neither committed, nor earlier in the group that it would join.
+pub(super) fn unmet(entry: &Entry, tracks: &[Track]) -> Option<(usize, Position)> {
+    entry.needs.iter().copied().find(|&(index, position)| {
+        let other = &tracks[index];
+        let reached = if other.lane == tracks[entry.track].lane {
+            other.taken
+        } else {
+            other.progress.committed
+        };
+        reached < position && !other.is_retired
+    })
 }

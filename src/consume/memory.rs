@@ -11,7 +11,7 @@ type OnPark = Box<dyn FnMut(Op<'_>, &str) + Send>;
 /// Calls a handler with each op, in order, and keeps its positions in memory.
 ///
 /// While the process lives, an op for which the handler returned `Ok` is never shown again. A new
-/// process starts from each producer's first op, and halts at a gap if that is gone.
+/// process has no positions, and begins where its consumer's [`Start`](crate::Start) says.
 pub struct MemorySink<F> {
     handler: F,
     on_park: Option<OnPark>,

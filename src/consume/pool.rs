@@ -14,7 +14,7 @@ use super::Scheduler;
 use crate::patience::NoBlocking;
 
 /// Starts a worker for each parker. They end when the consumer has stopped.
-pub(super) fn spawn(scheduler: &Arc<Scheduler>, parkers: Vec<Parker>) -> io::Result<()> {
+pub(crate) fn spawn(scheduler: &Arc<Scheduler>, parkers: Vec<Parker>) -> io::Result<()> {
     parkers.into_iter().enumerate().try_for_each(|(number, parker)| {
         let (scheduler, thread) =
             (scheduler.clone(), thread::Builder::new().name("oncewire-work".into()));
@@ -29,7 +29,7 @@ fn work(scheduler: &Scheduler, number: usize, parker: &Parker) {
     while !schedule.is_over() {
         if let Some(job) = schedule.next_job(now) {
             drop(schedule);
-            let outcome = job.run(scheduler.prepare.as_ref());
+            let outcome = scheduler.run(job);
             now = Instant::now();
             schedule = scheduler.lock();
             schedule.finish(outcome, now);

@@ -8,11 +8,11 @@ use std::time::Instant;
 use crossbeam_utils::sync::Unparker;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
-use super::job::Prepare;
+use super::job::{Job, Outcome, Prepare};
 use super::schedule::Schedule;
 use crate::doorbell::Doorbell;
 use crate::protocol::Patterns;
-use crate::wire::Name;
+use crate::wire::{Name, Terms};
 
 /// How soon the loop must look at a consumer's news.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -26,6 +26,8 @@ pub(crate) enum Urgency {
 pub(crate) struct Scheduler {
     pub name: Name,
     pub patterns: Patterns,
+    pub terms: Terms,
+    pub is_relay: bool,
     pub(super) prepare: Option<Prepare>,
     pub(super) schedule: Mutex<Schedule>,
     /// Notified after each change to the schedule.
@@ -67,12 +69,17 @@ impl Scheduler {
         schedule
     }
 
+    /// Calls the application. The schedule must not be locked.
+    pub fn run(&self, job: Job) -> Outcome {
+        job.run(self.prepare.as_ref())
+    }
+
     /// Runs every job that is due, on this thread. Returns when the next will be.
     pub fn work(&self, now: Instant) -> Option<Instant> {
         let mut schedule = self.lock();
         while let Some(job) = schedule.next_job(now) {
             drop(schedule);
-            let outcome = job.run(self.prepare.as_ref());
+            let outcome = self.run(job);
             schedule = self.lock();
             schedule.finish(outcome, now);
         }

@@ -62,4 +62,27 @@ pub trait Sink<T = ()>: Send + 'static {
         let _ = (group, fault);
         Err("this sink cannot park ops: implement `Sink::park`, or choose another policy".into())
     }
+
+    /// Takes the next piece of a snapshot, if the consumer [accepts](super::ConsumerBuilder::accept_snapshots) them.
+    ///
+    /// Keep the pieces aside; one at offset 0 begins again. With the last, replace all effects of
+    /// that producer by the snapshot and store the positions, atomically. The default refuses.
+    fn restore(&mut self, piece: Piece<'_>) -> Result<(), Fault> {
+        let _ = piece;
+        Err("this sink cannot take a snapshot: implement `Sink::restore`".into())
+    }
+}
+
+/// Up to 256 KiB of a producer's snapshot.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Piece<'a> {
+    /// The name of the producer.
+    pub producer: &'a str,
+    /// Where in the snapshot these bytes lie.
+    pub offset: u64,
+    /// The application's bytes.
+    pub bytes: &'a [u8],
+    /// With the last piece, a group of no ops that advances to where the snapshot stands.
+    pub end: Option<Group<'a>>,
 }

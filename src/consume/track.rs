@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use super::Batch;
 use crate::protocol::Backoff;
-use crate::wire::{Asked, Halt, Name, Position, Progress};
+use crate::wire::{Asked, Clock, Halt, Name, Position, Progress};
 
 /// A batch that is not committed yet.
 pub(super) struct Entry {
@@ -16,6 +16,10 @@ pub(super) struct Entry {
     /// The credit that returns when this entry is gone.
     pub charge: usize,
     pub state: State,
+    /// The tracks, and the positions in them, that must be committed first.
+    pub needs: Vec<(usize, Position)>,
+    /// All that its ops say they depend on, followed or not.
+    pub clock: Clock,
 }
 
 pub(super) enum State {
@@ -26,6 +30,10 @@ pub(super) enum State {
     Failed(String),
     /// It has failed so often that it is to be parked.
     Condemned(String),
+    /// A piece of a snapshot, which moves the position only if it is the last.
+    Piece,
+    /// A relay has had no room for it.
+    Deferred,
 }
 
 impl Entry {
@@ -51,6 +59,15 @@ pub(crate) struct Track {
     pub(super) asked: Asked,
     pub(super) lane: usize,
     pub(super) queue: VecDeque<Entry>,
+    /// The position after the entries that are committed or in a commit, and the charge of the latter.
+    pub(super) taken: Position,
+    pub(super) share_taken: usize,
+    /// What the next op to arrive depends on, through what was not sent.
+    pub(super) owed: Clock,
+    /// When to report that the first entry is waiting for another track.
+    pub(super) long_wait_at: Option<Instant>,
+    /// Nothing waits for it.
+    pub(super) is_retired: bool,
     /// Up to here batches are committed one at a time, to find which of them fails.
     pub(super) suspect: Position,
     pub(super) backoff: Backoff,
@@ -77,6 +94,11 @@ impl Track {
             asked: Asked::default(),
             lane,
             queue: VecDeque::new(),
+            taken: position,
+            share_taken: 0,
+            owed: Clock::default(),
+            long_wait_at: None,
+            is_retired: false,
             suspect: Position::START,
             backoff: Backoff::default(),
             retry_at: None,
@@ -93,8 +115,8 @@ impl Track {
     }
 
     pub(super) fn entry_mut(&mut self, from: Position) -> Option<&mut Entry> {
-        let index = self.queue.binary_search_by_key(&from, |entry| entry.batch.from()).ok()?;
-        self.queue.get_mut(index)
+        let index = self.queue.partition_point(|entry| entry.batch.to() <= from);
+        self.queue.get_mut(index).filter(|entry| entry.batch.from() == from)
     }
 
     pub(super) fn release(&mut self, charge: usize) {
@@ -106,6 +128,8 @@ impl Track {
     pub(super) fn reset(&mut self, position: Position) {
         self.queue.clear();
         self.release(self.held);
+        self.owed.clear();
+        self.taken = position;
         let durable = self.progress.durable.min(position);
         self.progress = Progress { received: position, committed: position, durable };
         self.recover();
@@ -113,7 +137,7 @@ impl Track {
 
     /// Forgets the failures of the record at the front.
     pub(super) fn recover(&mut self) {
-        (self.backoff, self.retry_at, self.stall) = Default::default();
+        (self.backoff, self.retry_at, self.long_wait_at, self.stall) = Default::default();
     }
 
     /// Whether the holder waits for a sync that would move the durable position.

@@ -9,6 +9,7 @@ use std::time::Duration;
 use super::Node;
 use super::driver::{Driver, Idle, Parts};
 use super::event_loop::{Loop, Settings};
+use super::host::System;
 use super::membership::{Command, Membership};
 use super::network::Address;
 use super::tcp::{self, Resolver, Tcp};
@@ -126,7 +127,7 @@ impl NodeBuilder {
         let waker = mio::Waker::new(poll.registry(), tcp::WAKER)?;
         let bell = Doorbell::new(move || waker.wake().expect("an eventfd can be written"));
         let mut rng = fastrand::Rng::with_seed(random_seed());
-        let (membership, commands) = Membership::new(bell, rng.fork());
+        let (membership, commands) = Membership::new(bell, rng.fork(), Arc::new(System));
         for address in &self.connect {
             membership.send(Command::Connect(Address::parse(address)?))?;
         }
@@ -139,7 +140,7 @@ impl NodeBuilder {
         let settings = Settings { identity, max_links: self.max_links };
         let event_loop = Loop::new(settings, Box::new(network), membership.clone(), commands);
         let parts = Parts { event_loop, poll, idle: self.idle, membership: membership.clone() };
-        Ok((Node { name, listening, membership, thread: None }, parts))
+        Ok((Node::new(name, listening, membership), parts))
     }
 }
 

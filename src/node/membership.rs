@@ -6,7 +6,6 @@ use std::mem;
 use std::net::{SocketAddr, TcpStream};
 use std::sync::Arc;
 use std::thread::JoinHandle;
-use std::time::Instant;
 
 use crossbeam_channel::{Receiver, Sender};
 use crossbeam_utils::sync::Parker;
@@ -14,7 +13,9 @@ use parking_lot::{Mutex, MutexGuard};
 
 use super::Peer;
 use super::channel::{Channel, Endpoint, MAX_CHANNELS};
+use super::host::Host;
 use super::network::{Address, LinkKey};
+use crate::causality::NodeClock;
 use crate::consume::{MAX_PRODUCERS, Scheduler};
 use crate::doorbell::Doorbell;
 use crate::error::Error;
@@ -54,6 +55,8 @@ struct Shared {
     commands: Sender<Command>,
     bell: Arc<Doorbell>,
     events: Events,
+    clock: Arc<NodeClock>,
+    host: Arc<dyn Host>,
     peers: Mutex<BTreeMap<LinkKey, Peer>>,
     rng: Mutex<fastrand::Rng>,
     /// `None` once the node has shut down.
@@ -81,12 +84,18 @@ impl Drop for OpenRing {
 }
 
 impl Membership {
-    pub fn new(bell: Doorbell, rng: fastrand::Rng) -> (Self, Receiver<Command>) {
+    pub fn new(
+        bell: Doorbell,
+        rng: fastrand::Rng,
+        host: Arc<dyn Host>,
+    ) -> (Self, Receiver<Command>) {
         let (commands, receiver) = crossbeam_channel::unbounded();
         let shared = Shared {
             commands,
             bell: Arc::new(bell),
             events: Events::new(),
+            clock: Arc::default(),
+            host,
             peers: Mutex::default(),
             rng: Mutex::new(rng),
             members: Mutex::new(Some(Members::default())),
@@ -100,6 +109,14 @@ impl Membership {
 
     pub fn events(&self) -> &Events {
         &self.0.events
+    }
+
+    pub fn clock(&self) -> &Arc<NodeClock> {
+        &self.0.clock
+    }
+
+    pub fn host(&self) -> &Arc<dyn Host> {
+        &self.0.host
     }
 
     pub fn peers(&self) -> MutexGuard<'_, BTreeMap<LinkKey, Peer>> {
@@ -117,7 +134,7 @@ impl Membership {
         Ok(())
     }
 
-    pub fn add_producer(&self, name: Name, ring: Ring) -> Result<Writer, Error> {
+    pub fn add_producer(&self, name: Name, ring: Ring, is_copy: bool) -> Result<Writer, Error> {
         let mut members = self.0.members.lock();
         let producers = &mut members.as_mut().ok_or(Error::Closed)?.producers;
         vacancy(producers, "producer", &name, MAX_PRODUCERS)?;
@@ -125,10 +142,12 @@ impl Membership {
         let unparker = parker.unparker().clone();
         let syncer_bell = Doorbell::new(move || unparker.unpark());
         let (writer, mut syncer) =
-            ring.start(name.clone(), self.0.bell.clone(), syncer_bell, now)?;
+            ring.start(name.clone(), is_copy, self.0.bell.clone(), syncer_bell, now)?;
         // The epoch record, and all before it, must be on disk before anything is sent.
         syncer.as_mut().map_or(Ok(()), |syncer| syncer.flush(now.instant))?;
-        let syncer = syncer.map(|syncer| syncer.spawn(parker)).transpose()?;
+        self.0.clock.retired().iter().for_each(|retired| writer.log.retire(retired));
+        let syncer =
+            syncer.map(|syncer| self.0.host.run_syncer(syncer, parker)).transpose()?.flatten();
         producers.insert(name, OpenRing { log: writer.log.clone(), syncer });
         self.send(Command::AddProducer(writer.log.clone())).map(|()| writer)
     }
@@ -160,6 +179,17 @@ impl Membership {
         self.send(Command::AddConsumer(scheduler.clone()))
     }
 
+    pub fn retire(&self, producer: &Name) {
+        let members = self.0.members.lock();
+        if let Some(members) = members.as_ref().filter(|_| self.0.clock.retire(producer)) {
+            members.producers.values().for_each(|ring| ring.log.retire(producer));
+            members
+                .consumers
+                .values()
+                .for_each(|scheduler| scheduler.lock().retire(producer, Now::read().instant));
+        }
+    }
+
     pub fn add_channel(&self, name: Name, priority: i8) -> Result<Channel, Error> {
         let mut members = self.0.members.lock();
         let channels = &mut members.as_mut().ok_or(Error::Closed)?.channels;
@@ -169,6 +199,12 @@ impl Membership {
         self.send(Command::AddChannel(endpoint.clone())).map(|()| Channel::new(endpoint))
     }
 
+    /// Lets go of everything as a killed process does, with no last commit or sync.
+    #[cfg(test)]
+    pub fn abandon(&self) {
+        drop(self.0.members.lock().take());
+    }
+
     /// Ends whatever the loop has left, including what it never heard of.
     pub fn close(&self) {
         let members = self.0.members.lock().take();
@@ -176,7 +212,7 @@ impl Membership {
         for scheduler in consumers.values() {
             scheduler.stop();
             if scheduler.is_inline() {
-                scheduler.work(Instant::now());
+                scheduler.work(Now::read().instant);
             }
         }
         channels.values().for_each(|endpoint| endpoint.close());

@@ -6,9 +6,10 @@
 mod builder;
 mod channel;
 mod driver;
-mod event_loop;
+pub(crate) mod event_loop;
+pub(crate) mod host;
 mod membership;
-mod network;
+pub(crate) mod network;
 mod tcp;
 
 use std::fmt;
@@ -19,10 +20,9 @@ use std::time::Duration;
 pub use self::builder::NodeBuilder;
 pub use self::channel::{Channel, ChannelError, ChannelSender, Received};
 pub use self::driver::{Driver, Idle};
-use self::membership::Command;
-pub(crate) use self::membership::Membership;
+pub(crate) use self::membership::{Command, Membership};
 use self::network::Address;
-use crate::consume::ConsumerBuilder;
+use crate::consume::{ConsumerBuilder, RelayBuilder};
 use crate::error::Error;
 use crate::event::Event;
 use crate::produce::Producer;
@@ -56,6 +56,10 @@ pub struct Peer {
 }
 
 impl Node {
+    pub(crate) fn new(name: Name, listening: Vec<SocketAddr>, membership: Membership) -> Self {
+        Self { name, listening, membership, thread: None }
+    }
+
     /// Begins a node. No two nodes that link with one peer may have the same name.
     pub fn builder(name: &str) -> NodeBuilder {
         NodeBuilder::new(name)
@@ -78,13 +82,32 @@ impl Node {
     /// # Errors
     /// If the name is not valid or is taken, or the ring is another producer's or cannot be synced.
     pub fn producer(&self, name: &str, ring: Ring) -> Result<Producer, Error> {
-        let writer = self.membership.add_producer(Name::new(name)?, ring)?;
+        let writer = self.membership.add_producer(Name::new(name)?, ring, false)?;
         Ok(Producer::new(writer, self.membership.clone()))
     }
 
     /// Begins a consumer. Producers know it by its name, so keep that with its sink.
     pub fn consumer(&self, name: &str) -> ConsumerBuilder {
         ConsumerBuilder::new(self.membership.clone(), name)
+    }
+
+    /// Begins a relay, which keeps a copy of other nodes' producers and offers it to every peer.
+    ///
+    /// To their holders it is a consumer of this name, whose durable position is its synced copy.
+    pub fn relay(&self, name: &str) -> RelayBuilder {
+        RelayBuilder::new(self.membership.clone(), name)
+    }
+
+    /// Declares that a producer has gone for good, so that no op here waits for its ops any more.
+    ///
+    /// This node's producers stop depending on it, and its consumers store the fact in their sinks.
+    /// Ops of it that do arrive are still delivered. Other nodes have to be told separately.
+    ///
+    /// # Errors
+    /// If the name is not valid.
+    pub fn retire(&self, producer: &str) -> Result<(), Error> {
+        self.membership.retire(&Name::new(producer)?);
+        Ok(())
     }
 
     /// Opens a channel, for as long as the node lives, with each peer that opens one of this name.

@@ -7,11 +7,12 @@ use std::io;
 use std::time::Duration;
 
 pub use self::wait::{Registered, Until};
+use crate::causality::{DependsOn, Tracker};
 use crate::error::WaitError;
 use crate::node::Membership;
 use crate::ring::{AppendError, Stopped, Writer};
 use crate::wire::record::Kind;
-use crate::wire::{Draft, Seq, encode_group, group_len};
+use crate::wire::{Draft, InvalidName, Seq, encode_group, group_len};
 
 /// A named sequence of ops, numbered from 1, with one writer.
 ///
@@ -19,13 +20,16 @@ use crate::wire::{Draft, Seq, encode_group, group_len};
 /// Dropping the handle leaves the node serving what was appended; [`close`](Self::close) ends that.
 pub struct Producer {
     writer: Writer,
+    tracker: Tracker,
     timeout: Option<Duration>,
     membership: Membership,
 }
 
 impl Producer {
     pub(crate) fn new(writer: Writer, membership: Membership) -> Self {
-        Self { writer, timeout: None, membership }
+        let tracker =
+            Tracker::new(membership.clock().clone(), writer.log.producer.clone(), writer.clock());
+        Self { writer, tracker, timeout: None, membership }
     }
 
     /// Appends one op: any bytes or string, or a [`Draft`] with a key and headers.
@@ -91,7 +95,7 @@ impl Producer {
         max_len: usize,
         encode: impl FnOnce(&mut [u8]) -> io::Result<usize>,
     ) -> Result<Seq, AppendError> {
-        self.writer.append(Kind::Plain, max_len, self.timeout, |body| match encode(body) {
+        self.store(Kind::Plain, max_len, self.timeout, |body| match encode(body) {
             Ok(len) if len <= max_len => Ok((len, 1)),
             Ok(_) => Err(overrun("the encoder claims more bytes than it was given")),
             Err(error) => Err(AppendError::Encode(error)),
@@ -103,7 +107,7 @@ impl Producer {
         if !op.is_plain() {
             return self.append_record(std::iter::once(op), timeout);
         }
-        self.writer.append(Kind::Plain, op.payload.len(), timeout, |body| {
+        self.store(Kind::Plain, op.payload.len(), timeout, |body| {
             body.copy_from_slice(op.payload);
             Ok((body.len(), 1))
         })
@@ -116,9 +120,36 @@ impl Producer {
         timeout: Option<Duration>,
     ) -> Result<Seq, AppendError> {
         let len = group_len(ops.clone(), self.writer.max_body())?;
-        self.writer.append(Kind::Group, len, timeout, |body| {
+        self.store(Kind::Group, len, timeout, |body| {
             encode_group(ops, body).ok_or_else(|| overrun("the group grew after it was measured"))
         })
+    }
+
+    #[inline(always)]
+    fn store(
+        &mut self,
+        kind: Kind,
+        max_len: usize,
+        timeout: Option<Duration>,
+        fill: impl FnOnce(&mut [u8]) -> Result<(usize, u32), AppendError>,
+    ) -> Result<Seq, AppendError> {
+        let before = self.writer.seq();
+        let seq = self.writer.append(kind, self.tracker.pending()?, max_len, timeout, fill)?;
+        if seq != before {
+            self.tracker.recorded();
+        }
+        Ok(seq)
+    }
+
+    /// Says which of the node's consumers the ops from now on depend on: by default all.
+    ///
+    /// No consumer commits an op before those that these had committed, or were committing, when
+    /// it was appended. Run them before the first append, so that their sinks have been loaded.
+    ///
+    /// # Errors
+    /// If a name is not valid.
+    pub fn depends_on(&mut self, consumers: DependsOn<'_>) -> Result<(), InvalidName> {
+        self.tracker.depend_on(consumers)
     }
 
     /// Limits how long appends wait for room. `None`, the default, waits for as long as it takes.
@@ -142,7 +173,7 @@ impl Producer {
         self.writer.max_body()
     }
 
-    /// Waits until op `seq` has got so far at every registered consumer, and there is at least one.
+    /// Waits until op `seq` has got so far at every consumer for which ops are kept, and there is one.
     ///
     /// [`Duration::MAX`] never runs out, and [`Duration::ZERO`] only asks.
     ///
@@ -165,7 +196,7 @@ impl Producer {
 
     /// The consumers for which ops are kept, by name.
     pub fn consumers(&self) -> Vec<Registered> {
-        wait::registered(&self.writer.log)
+        wait::registered(&self.writer)
     }
 
     /// Stops keeping ops for a consumer, and returns whether it was registered.

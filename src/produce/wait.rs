@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use crate::error::WaitError;
 use crate::patience::Patience;
-use crate::ring::{Log, Registration, Writer};
-use crate::wire::{Asked, Halt, Progress, Seq};
+use crate::ring::{Registration, Writer};
+use crate::wire::{Asked, Halt, Name, Progress, Retention, Seq};
 
 /// The stages that an op passes, in order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,6 +29,12 @@ pub struct Registered {
     pub name: String,
     /// How far it had got at its last report.
     pub progress: Progress,
+    /// How long ops are kept for it.
+    pub retention: Retention,
+    /// Whether a full ring has stopped keeping them.
+    pub evicted: bool,
+    /// Whether it is what keeps the oldest retained op from being freed.
+    pub pins_ring: bool,
     /// Whether it is subscribed now.
     pub linked: bool,
     /// Why its commits are not going on, in its own words.
@@ -37,16 +43,20 @@ pub struct Registered {
     pub halt: Option<Halt>,
 }
 
-pub(super) fn registered(log: &Log) -> Vec<Registered> {
-    let state = log.lock();
-    let describe = |name: &str, Registration { progress, linked, stall, halt }| Registered {
-        name: name.into(),
-        progress,
-        linked,
-        stall,
-        halt,
+pub(super) fn registered(writer: &Writer) -> Vec<Registered> {
+    let state = writer.log.lock();
+    let (freed, last) = (state.registry.freed(), writer.seq());
+    let describe = |(name, known): (&Name, &Registration)| Registered {
+        name: name.to_string(),
+        progress: known.progress,
+        retention: known.retention,
+        evicted: known.is_evicted,
+        pins_ring: known.pins() && known.progress.durable == freed && freed.seq < last,
+        linked: known.linked,
+        stall: known.stall.clone(),
+        halt: known.halt.clone(),
     };
-    state.registry.consumers.iter().map(|(name, known)| describe(name, known.clone())).collect()
+    state.registry.consumers.iter().map(describe).collect()
 }
 
 pub(super) fn wait(
@@ -82,7 +92,8 @@ pub(super) fn wait(
         let is_done = match (stage, named) {
             (None, _) => !log.is_on_disk() || state.synced.position.seq >= seq,
             (Some(stage), None) => {
-                !consumers.is_empty() && all_reach(consumers.values().map(Some), stage, seq)?
+                let mut pinning = consumers.values().filter(|known| known.pins()).peekable();
+                pinning.peek().is_some() && all_reach(pinning.map(Some), stage, seq)?
             }
             (Some(stage), Some(names)) => {
                 all_reach(names.iter().map(|&name| consumers.get(name)), stage, seq)?

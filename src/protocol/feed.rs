@@ -33,6 +33,16 @@ impl Feed {
         Ok(())
     }
 
+    /// For a consumer that takes its ops elsewhere, and so may report any.
+    pub fn follow(&mut self, report: &Report) {
+        self.sent = report.progress.received;
+    }
+
+    /// Where the consumer will stand once it has all that it was sent.
+    pub fn position(&self) -> Position {
+        self.sent
+    }
+
     pub fn may_send(&self) -> bool {
         self.credit > 0
     }

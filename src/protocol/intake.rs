@@ -2,9 +2,9 @@
 
 use zerocopy::FromBytes;
 
-use super::{Chunk, LinkError, charge};
-use crate::wire::record::{HEADER_LEN, intact_prefix};
-use crate::wire::{BatchHeader, FrameHeader, MAX_RECORD, Position, Progress, Report};
+use super::{Chunk, LinkError, MAX_BATCH, charge};
+use crate::wire::record::{MAX_LEN, intact_prefix};
+use crate::wire::{BatchHeader, FrameHeader, Position, Progress, Report};
 
 pub(crate) struct Intake {
     expected: Position,
@@ -20,6 +20,8 @@ pub(crate) struct Checked {
     pub to: Position,
     /// The credit that they took.
     pub charge: usize,
+    /// Whether they are just ops, with no clock.
+    pub is_plain: bool,
 }
 
 impl Intake {
@@ -29,7 +31,7 @@ impl Intake {
 
     /// Decides on a batch by its header, before any memory is reserved for it.
     pub fn admit(&self, header: &FrameHeader) -> Result<(), LinkError> {
-        if header.body_len() > BatchHeader::LEN + HEADER_LEN + MAX_RECORD {
+        if header.body_len() > BatchHeader::LEN + MAX_LEN + MAX_BATCH {
             return Err(LinkError::Violation("it sent a batch that is too large"));
         }
         if self.credit <= 0 {
@@ -44,16 +46,17 @@ impl Intake {
             .filter(|_| header.covers(&body[..BatchHeader::LEN]))
             .ok_or(LinkError::Corrupt("a batch's header"))?;
         let [from, to] = batch.span();
-        if from != self.expected || to <= from {
+        if from != self.expected || to < from || records.is_empty() {
             return Err(LinkError::Violation("it sent a batch out of order"));
         }
-        if intact_prefix(records, from) != (records.len(), to) {
+        let (intact_len, end, is_plain) = intact_prefix(records, from);
+        if (intact_len, end) != (records.len(), to) {
             return Err(LinkError::Corrupt("a record"));
         }
         let (charge, len) = (charge(records.len()), body.len());
         self.credit -= charge as i64;
         self.expected = to;
-        Ok(Checked { records: body.narrow(BatchHeader::LEN..len), from, to, charge })
+        Ok(Checked { records: body.narrow(BatchHeader::LEN..len), from, to, charge, is_plain })
     }
 
     /// A report, if there is news. `room` is the consumer's window less the batches that it holds.

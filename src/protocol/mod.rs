@@ -12,6 +12,7 @@ mod outbox;
 mod pattern;
 pub(crate) mod resume;
 mod session;
+mod sift;
 #[cfg(test)]
 mod tests;
 
@@ -24,6 +25,7 @@ pub(crate) use intake::{Checked, Intake};
 pub(crate) use outbox::Outbox;
 pub(crate) use pattern::Patterns;
 pub(crate) use session::{Identity, Session};
+pub(crate) use sift::sift;
 
 use crate::wire::BatchHeader;
 

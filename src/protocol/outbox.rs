@@ -128,12 +128,8 @@ impl<R: Deref<Target = [u8]>> Outbox<R> {
         }
     }
 
-    /// Copies the records, so that a slow link does not keep a closed ring mapped and locked.
-    pub fn let_go_of_records(&mut self) {
-        if !self.records.is_empty() {
-            self.bytes = self.pieces().collect::<Vec<_>>().concat();
-            (self.bytes_sent, self.records_sent, self.bulk_end) = (0, 0, self.bytes.len());
-            self.records.clear();
-        }
+    /// The records that have not gone yet. They may be swapped for the same bytes elsewhere.
+    pub fn records_mut(&mut self) -> impl Iterator<Item = &mut R> {
+        self.records.iter_mut().map(|(_, records)| records)
     }
 }

@@ -5,7 +5,7 @@ use wildmatch::WildMatchPattern;
 use crate::wire::Name;
 
 /// Names in which `*` stands for any text. No name holds NUL, so nothing else is special.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Patterns(Vec<WildMatchPattern<'*', '\0'>>);
 
 impl Patterns {

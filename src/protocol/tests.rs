@@ -36,9 +36,6 @@ fn stream_of(lens: &[usize], step: usize) -> Vec<u8> {
             record_of(Kind::Plain, &vec![seq as u8; len], at(1, seq)),
         );
         write(&mut outbox);
-        if seq == 2 {
-            outbox.let_go_of_records();
-        }
     }
     while !outbox.is_empty() {
         write(&mut outbox);

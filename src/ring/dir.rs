@@ -80,7 +80,7 @@ fn create(dir: &Path, mapped: &File, capacity: u64) -> io::Result<()> {
 }
 
 /// Makes `dir` and its missing parents, durably.
-fn create_dir(dir: &Path) -> io::Result<()> {
+pub(crate) fn create_dir(dir: &Path) -> io::Result<()> {
     let dir = std::path::absolute(dir)?;
     let missing = dir.ancestors().take_while(|dir| !dir.exists()).count();
     if missing == 0 && !dir.is_dir() {

@@ -82,6 +82,11 @@ pub enum RingError {
         /// The name given now.
         wanted: String,
     },
+    /// A relay's copy was opened as a producer's own ring, or the other way round.
+    #[error(
+        "this ring cannot serve both a relay and the producer {0:?} itself: use another directory"
+    )]
+    OtherRole(String),
     /// No more consumers can be registered.
     #[error("a ring registers at most {} consumers: forget some", registry::MAX_CONSUMERS)]
     TooManyConsumers,
@@ -128,13 +133,16 @@ pub enum AppendError {
     #[error("a {part} of {len} bytes is over the limit of {limit} bytes: {}", way_out(part, *limit))]
     #[non_exhaustive]
     TooLarge {
-        /// What is too large: a record, a key, a header name or a set of headers.
+        /// What is too large: a record, a clock, a key, a header name or a set of headers.
         part: &'static str,
         /// Its length, as far as it was counted.
         len: usize,
         /// The most that it may be.
         limit: usize,
     },
+    /// The producer depends on a consumer that has not loaded its sink yet.
+    #[error("this producer depends on consumer {0:?}: run that on the same node before appending")]
+    NotLoaded(String),
     /// The caller's encoder failed.
     #[error("the op could not be encoded: {0}")]
     Encode(io::Error),
@@ -147,6 +155,8 @@ fn way_out(part: &str, limit: usize) -> &'static str {
     match part {
         "record" if limit < crate::wire::MAX_RECORD => "split it, or use a larger ring",
         "record" => "split it",
+        "record with its clock" => "use a larger ring",
+        "clock" => "retire producers that have gone for good, or depend on fewer consumers",
         _ => "move the bytes to the payload",
     }
 }

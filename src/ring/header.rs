@@ -7,15 +7,15 @@ use std::io;
 
 use super::disk::Disk;
 use super::index::Cursor;
-use super::registry::MAX_CONSUMERS;
-use crate::wire::{Epoch, Field, Malformed, Name, Position, fields, seal, unseal};
+use super::registry::{MAX_CONSUMERS, Stored};
+use crate::wire::{Clock, Epoch, Field, MAX_CLOCK, Malformed, Name, fields, seal, unseal};
 
 const MAGIC: &[u8; 8] = b"oncering";
 pub(super) const VERSION: u32 = 1;
 
 const LABEL_LEN: u64 = 4096;
-const SLOT_LEN: u64 = 576 << 10;
-const _: () = assert!(SLOT_LEN as usize >= 1024 + MAX_CONSUMERS * (256 + 20));
+const SLOT_LEN: u64 = 1088 << 10;
+const _: () = assert!(SLOT_LEN as usize >= 1024 + MAX_CLOCK + MAX_CONSUMERS * (256 + 31));
 
 /// Where the records begin.
 pub(super) const RECORDS_AT: u64 = LABEL_LEN + 2 * SLOT_LEN;
@@ -49,22 +49,33 @@ pub(super) struct Header {
     pub generation: u64,
     /// Set when the ring first serves a producer.
     pub producer: Option<Name>,
+    /// Whether it is a relay's copy of that producer.
+    pub is_copy: bool,
     pub birth: Epoch,
     pub tail: Cursor,
+    /// What the ops below the tail depend on.
+    pub tail_clock: Clock,
     /// Everything below was synced before this header was written.
     pub synced: Cursor,
-    /// Each registered consumer, with its durable position.
-    pub consumers: Vec<(Name, Position)>,
+    pub consumers: Vec<Stored>,
 }
-fields!(Header { generation, producer, birth, tail, synced, consumers });
+fields!(Header { generation, producer, is_copy, birth, tail, tail_clock, synced, consumers });
 
 impl Header {
     /// The latest intact header.
     pub fn read(disk: &dyn Disk) -> io::Result<Option<Self>> {
-        let mut slots = vec![0; 2 * SLOT_LEN as usize];
-        disk.read_at(&mut slots, LABEL_LEN)?;
-        let headers = slots.chunks(SLOT_LEN as usize).filter_map(|mut slot| unseal(&mut slot).ok());
-        Ok(headers.max_by_key(|header: &Self| header.generation))
+        let mut latest = None::<Self>;
+        for at in [LABEL_LEN, LABEL_LEN + SLOT_LEN] {
+            let mut len = [0; 4];
+            disk.read_at(&mut len, at)?;
+            let mut slot = vec![0; SLOT_LEN.min(8 + u64::from(u32::from_le_bytes(len))) as usize];
+            disk.read_at(&mut slot, at)?;
+            latest = latest
+                .into_iter()
+                .chain(unseal(&mut &slot[..]).ok())
+                .max_by_key(|header| header.generation);
+        }
+        Ok(latest)
     }
 
     /// Whether its numbers are in order, and far enough from overflow for any ring's lifetime.

@@ -1,11 +1,11 @@
 //! Finds record boundaries in a ring without reading all of it.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 
 use super::map::{Lease, Map};
 use crate::sync::Arc;
-use crate::wire::record::{HEADER_LEN, Kind, Record, Records};
-use crate::wire::{Position, fields};
+use crate::wire::record::{self, HEADER_LEN, Kind, Record, Records};
+use crate::wire::{Clock, Name, Position, fields};
 
 /// A boundary between two records.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -46,13 +46,78 @@ pub(super) struct Index {
     marks: VecDeque<Cursor>,
     /// The least distance between marks.
     pub stride: u64,
+    /// What the ops below the tail depend on, and where the records with clocks lie above it.
+    pub tail_clock: Clock,
+    clocks: VecDeque<u64>,
+    /// Producers that are left out of every clock.
+    retired: BTreeSet<Name>,
+    /// Where a relay's copy began, if that was not at the start.
+    began: Position,
 }
 
 impl Index {
-    pub fn new(tail: Cursor, capacity: u64) -> Self {
+    pub fn new(tail: Cursor, tail_clock: Clock, capacity: u64) -> Self {
         const MAX_MARKS: u64 = 1 << 18;
         let stride = (capacity / 16).min(16 << 10).max(capacity / MAX_MARKS);
-        Self { tail, marks: VecDeque::with_capacity((capacity / stride) as usize + 1), stride }
+        let marks = VecDeque::with_capacity((capacity / stride) as usize + 1);
+        let (clocks, retired, began) = Default::default();
+        Self { tail, marks, stride, tail_clock, clocks, retired, began }
+    }
+
+    /// The lowest position that can be served from.
+    pub fn base(&self) -> Position {
+        self.tail.position.max(self.began)
+    }
+
+    /// Notes what has to be remembered of a record that is about to become the last.
+    pub fn note(&mut self, offset: u64, record: &Record<'_>) {
+        if !record.clock.is_empty() {
+            self.note_clock(offset);
+        }
+        if record.kind == Kind::Skip {
+            self.began = record.after;
+        }
+    }
+
+    pub fn note_clock(&mut self, offset: u64) {
+        self.clocks.push_back(offset);
+    }
+
+    /// What the ops below `offset` depend on.
+    pub fn clock_at(&self, map: &Arc<Map>, offset: u64) -> Clock {
+        let mut clock = self.tail_clock.clone();
+        self.fold_clocks(map, offset, &mut clock);
+        clock
+    }
+
+    /// Returns how many records it has read.
+    fn fold_clocks(&self, map: &Arc<Map>, below: u64, clock: &mut Clock) -> usize {
+        let count = self.clocks.partition_point(|&offset| offset < below);
+        let (head, mut lap) = (map.head(), None::<(u64, Lease)>);
+        for &offset in self.clocks.range(..count) {
+            if lap.as_ref().is_none_or(|(start, bytes)| offset >= start + bytes.len() as u64) {
+                lap = Map::lease(map, offset..head.min(map.lap_end(offset)))
+                    .map(|bytes| (offset, bytes));
+            }
+            lap.iter().for_each(|(start, bytes)| {
+                clock.fold(record::clock_of(&bytes[(offset - start) as usize..]))
+            });
+        }
+        if !self.retired.is_empty() {
+            clock.retain(|producer, _| !self.retired.contains(producer));
+        }
+        count
+    }
+
+    pub fn retire(&mut self, producer: &Name) {
+        self.tail_clock.retain(|other, _| other != producer);
+        self.retired.insert(producer.clone());
+    }
+
+    /// When the first record after `at` was appended.
+    pub fn appended_us(&self, map: &Arc<Map>, mut at: Cursor) -> Option<u64> {
+        let span = self.span(map, &mut at, map.head(), 0).ok()??;
+        Record::parse(&span.records, span.from).map(|record| record.appended_us())
     }
 
     /// The offset from which a boundary is worth marking.
@@ -66,7 +131,10 @@ impl Index {
         }
     }
 
-    pub fn move_tail(&mut self, tail: Cursor) {
+    pub fn move_tail(&mut self, map: &Arc<Map>, tail: Cursor) {
+        let mut clock = std::mem::take(&mut self.tail_clock);
+        self.clocks.drain(..self.fold_clocks(map, tail.offset, &mut clock));
+        self.tail_clock = clock;
         self.marks.drain(..self.marks.partition_point(|mark| mark.offset <= tail.offset));
         self.tail = tail;
     }

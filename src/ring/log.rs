@@ -5,16 +5,19 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
-use super::Stopped;
 use super::index::{Cursor, Index, Span, Unreadable};
 use super::map::Map;
-use super::registry::{Registration, Registry, RegistryFull};
+use super::registry::{Registration, Registry};
+use super::retention::Policy;
+use super::{Snapshots, Stopped};
 use crate::doorbell::Doorbell;
-use crate::wire::record::intact_prefix;
-use crate::wire::{Asked, Cause, Epoch, History, Name, Opening, Position, Progress, Report, Seq};
+use crate::wire::{Asked, Cause, Epoch, Name, Opening, Report};
 
 pub(crate) struct Log {
     pub producer: Name,
+    /// Whether it is a relay's copy, and not the origin.
+    pub is_copy: bool,
+    pub snapshots: Option<Snapshots>,
     pub(super) map: Arc<Map>,
     pub(super) state: Mutex<State>,
     /// Notified when there may be room, or progress that somebody waits for.
@@ -40,6 +43,11 @@ pub(crate) struct State {
     /// The openings above the tail.
     pub(super) openings: Vec<Opening>,
     pub registry: Registry,
+    pub(super) policy: Policy,
+    /// Consumers that have been evicted since the loop last looked.
+    pub evicted: Vec<Name>,
+    /// The writer is kept waiting by nothing but a batch that a slow link has not taken yet.
+    pub wants_leases_back: bool,
     /// The revision of the registry in the last synced header.
     pub(super) stored_revision: u64,
     /// The tail in the last synced header. Space below it may be reused.
@@ -49,28 +57,6 @@ pub(crate) struct State {
     pub synced: Cursor,
     pub(super) asked: Asked,
     pub stopped: Option<Stopped>,
-}
-
-/// Why a consumer cannot be served.
-#[derive(Debug)]
-pub(crate) enum Refusal {
-    Halt(Cause),
-    RegistryFull,
-}
-
-impl State {
-    /// Where the tail could move: up to `goal`, over what is both synced and freed.
-    pub(super) fn free_tail(&self, map: &Arc<Map>, goal: u64, synced: u64) -> Cursor {
-        let freed = self.registry.freed();
-        self.index.walk(map, self.index.tail, |from, to| {
-            from.offset < goal && to.offset <= synced && to.position <= freed
-        })
-    }
-
-    pub(super) fn move_tail(&mut self, tail: Cursor) {
-        self.index.move_tail(tail);
-        self.openings.retain(|opening| opening.epoch > tail.position.epoch);
-    }
 }
 
 impl Log {
@@ -88,7 +74,7 @@ impl Log {
 
     /// The offset up to which records may be sent.
     #[inline]
-    fn released(&self) -> u64 {
+    pub(super) fn released(&self) -> u64 {
         if self.is_on_disk() { self.synced.load(Ordering::Acquire) } else { self.map.head() }
     }
 
@@ -105,7 +91,7 @@ impl Log {
         }
     }
 
-    pub(super) fn tell_loop(&self) {
+    pub fn tell_loop(&self) {
         self.news.fetch_add(1, Ordering::Release);
         self.loop_bell.ring();
     }
@@ -114,51 +100,6 @@ impl Log {
         if let Some(bell) = &self.syncer_bell {
             bell.ring();
         }
-    }
-
-    pub fn history(&self) -> History {
-        let state = self.lock();
-        let published = self.map.head();
-        let reached = state.index.walk(&self.map, state.index.tail, |_, _| true);
-        // Damage hides the head, and must not make a consumer seem to be ahead of it.
-        let seq = if reached.offset < published { Seq(u64::MAX) } else { reached.position.seq };
-        let head = Position { seq, ..reached.position };
-        History {
-            birth: state.birth,
-            base: state.index.tail.position,
-            openings: state.openings.clone(),
-            // The last epoch record may still be waiting for room.
-            head: state.openings.last().map_or(head, |opening| head.max(opening.start())),
-        }
-    }
-
-    /// Registers a consumer whose received position is on the history, and finds that position.
-    ///
-    /// Nothing may be sent to it until [`Self::has_stored`] says so of the revision returned.
-    pub fn register(&self, consumer: &Name, progress: Progress) -> Result<(Cursor, u64), Refusal> {
-        let position = progress.received;
-        let mut state = self.lock();
-        let tail = state.index.tail;
-        if position < tail.position {
-            return Err(Refusal::Halt(Cause::Gap { position, base: tail.position }));
-        }
-        let cursor = state.index.walk(&self.map, tail, |_, to| to.position <= position);
-        if cursor.position != position {
-            let next = state.index.span(&self.map, &mut { cursor }, self.map.head(), 0);
-            let common = cursor.position.seq;
-            return Err(Refusal::Halt(match next {
-                Ok(Some(span)) if intact_prefix(&span.records, span.from).0 > 0 => {
-                    Cause::Fork { position, common }
-                }
-                _ => Cause::Damage { first: common.plus(1) },
-            }));
-        }
-        let known = state.registry.enter(consumer).map_err(|RegistryFull| Refusal::RegistryFull)?;
-        *known = Registration { progress, linked: true, stall: None, halt: None };
-        let revision = state.registry.revision;
-        drop(state);
-        self.progressed();
-        Ok((cursor, revision))
     }
 
     pub fn has_stored(&self, revision: u64) -> bool {
@@ -177,6 +118,16 @@ impl Log {
         self.progressed();
     }
 
+    pub fn unsubscribe(&self, consumer: &Name) {
+        self.lock().registry.unsubscribe(consumer);
+        self.progressed();
+    }
+
+    /// Leaves a producer out of the clocks with which subscriptions begin.
+    pub fn retire(&self, producer: &Name) {
+        self.lock().index.retire(producer);
+    }
+
     /// Returns whether the consumer was registered.
     pub fn forget(&self, consumer: &str) -> bool {
         let removed = self.lock().registry.remove(consumer);
@@ -184,7 +135,7 @@ impl Log {
         removed
     }
 
-    fn progressed(&self) {
+    pub(super) fn progressed(&self) {
         self.changed.notify_all();
         self.tell_syncer();
     }
@@ -198,7 +149,7 @@ impl Log {
         let state = self.lock();
         state.index.span(&self.map, cursor, released, max_len).map_err(|error| match error {
             Unreadable::Reclaimed => {
-                Cause::Gap { position: cursor.position, base: state.index.tail.position }
+                Cause::Gap { position: cursor.position, base: state.index.base() }
             }
             Unreadable::Damaged => Cause::Damage { first: cursor.position.seq.plus(1) },
         })

@@ -3,6 +3,7 @@
 //! Records lie in wire form between a tail and a head. Offsets only rise, records never wrap, and
 //! the head is never stored: `docs/architecture.md` has the argument for surviving a crash.
 
+mod copier;
 mod dir;
 mod disk;
 mod error;
@@ -12,34 +13,47 @@ mod log;
 mod map;
 mod recovery;
 mod registry;
+mod retention;
+mod seek;
 mod syncer;
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;
 mod writer;
 
 use std::fmt;
+use std::io::Read;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
 
+pub(crate) use self::copier::Copier;
+pub(crate) use self::dir::create_dir;
 use self::disk::Disk;
 pub use self::error::{AppendError, RingError, Stopped};
 use self::header::Header;
-pub(crate) use self::index::{Cursor, Span};
+pub(crate) use self::index::Cursor;
+pub(crate) use self::log::Log;
 use self::log::State;
-pub(crate) use self::log::{Log, Refusal};
 pub(crate) use self::map::Lease;
 use self::map::Mapping;
 use self::recovery::{Contents, Failure};
 pub(crate) use self::registry::{MAX_CONSUMERS, Registration};
 use self::registry::{Registry, RegistryFull};
+use self::retention::Policy;
+pub(crate) use self::seek::Refusal;
 pub(crate) use self::syncer::Syncer;
 pub(crate) use self::writer::Writer;
+use crate::consume::Fault;
 use crate::doorbell::Doorbell;
 use crate::time::Now;
-use crate::wire::{Asked, Epoch, Name, Opening, Seq};
+use crate::wire::{Asked, Name, Opening, Position, Retention, Seq};
+
+/// Makes a snapshot: the last op that it covers, and its bytes.
+pub(crate) type Snapshots =
+    Arc<dyn Fn() -> Result<(Seq, Box<dyn Read + Send>), Fault> + Send + Sync>;
 
 const MIN_CAPACITY: u64 = 4 << 10;
 const MAX_CAPACITY: u64 = 1 << 40;
@@ -55,6 +69,8 @@ pub struct Ring {
     contents: Contents,
     registry: Registry,
     capacity: u64,
+    policy: Policy,
+    snapshots: Option<Snapshots>,
 }
 
 impl Ring {
@@ -68,9 +84,18 @@ impl Ring {
         let mapping = Mapping::anonymous(checked(capacity)? as usize).map_err(|error| {
             RingError::Io { action: format!("map a ring of {capacity} bytes"), error }
         })?;
-        let (header, registry) = Default::default();
-        let contents = Contents::empty(Cursor::default(), capacity);
-        Ok(Self { mapping, disk: None, header, contents, registry, capacity })
+        let (header, registry, policy) = Default::default();
+        let contents = Contents::empty(&header, capacity);
+        Ok(Self {
+            mapping,
+            disk: None,
+            header,
+            contents,
+            registry,
+            capacity,
+            policy,
+            snapshots: None,
+        })
     }
 
     /// Opens and recovers the ring in `dir`, or makes one of `capacity` bytes there.
@@ -98,8 +123,17 @@ impl Ring {
                 return Err(RingError::Damaged { dir: dir.into(), first, last });
             }
         };
-        let registry = Registry::from_stored(header.consumers.clone());
-        Ok(Self { mapping, disk: Some(disk), header, contents, registry, capacity })
+        let (registry, policy) = (Registry::from_stored(&header.consumers), Policy::default());
+        Ok(Self {
+            mapping,
+            disk: Some(disk),
+            header,
+            contents,
+            registry,
+            capacity,
+            policy,
+            snapshots: None,
+        })
     }
 
     /// Registers a consumer in advance, so that ops are kept for it even if others come first.
@@ -109,6 +143,56 @@ impl Ring {
     pub fn expect_consumer(&mut self, consumer: &str) -> Result<(), RingError> {
         let entered = self.registry.enter(&Name::new(consumer)?);
         entered.map(drop).map_err(|RegistryFull| RingError::TooManyConsumers)
+    }
+
+    /// As [`expect_consumer`](Self::expect_consumer), on terms that override the consumer's own.
+    pub fn expect_consumer_with(
+        &mut self,
+        consumer: &str,
+        retention: Retention,
+    ) -> Result<(), RingError> {
+        let known = self
+            .registry
+            .enter(&Name::new(consumer)?)
+            .map_err(|RegistryFull| RingError::TooManyConsumers)?;
+        (known.retention, known.is_declared) = (retention, true);
+        self.registry.revision += 1;
+        Ok(())
+    }
+
+    /// Stops keeping ops for a consumer, as [`Producer::forget`](crate::Producer::forget) does later on.
+    pub fn forget_consumer(&mut self, consumer: &str) {
+        self.registry.remove(consumer);
+    }
+
+    /// Makes a full ring drop its oldest ops instead of blocking appends.
+    ///
+    /// A consumer that is lapped halts at a gap, or takes a snapshot. A ring on disk drops ops
+    /// ahead of need, and keeps at least its newer half.
+    pub fn overwrite_when_full(&mut self) {
+        self.policy.overwrites = true;
+    }
+
+    /// Keeps every op for at least this long, whoever has it. Appends wait if that fills the ring.
+    pub fn retain_for(&mut self, minimum: Duration) {
+        self.policy.minimum = minimum;
+    }
+
+    /// Offers the application's state to consumers whose ops are gone, if they accept snapshots.
+    ///
+    /// `snapshot` returns the seq of an append, and a reader of the state as it was just after
+    /// that append. Both are run on other threads, and the bytes are read as they can be sent.
+    pub fn offer_snapshots<R: Read + Send + 'static>(
+        &mut self,
+        snapshot: impl Fn() -> Result<(Seq, R), Fault> + Send + Sync + 'static,
+    ) {
+        self.snapshots =
+            Some(Arc::new(move || snapshot().map(|(seq, state)| (seq, Box::new(state) as _))));
+    }
+
+    /// The producer that it holds, unless it has never been used.
+    pub(crate) fn producer(&self) -> Option<&Name> {
+        self.header.producer.as_ref()
     }
 
     /// Its size in bytes.
@@ -121,31 +205,37 @@ impl Ring {
         self.contents.head.position.seq
     }
 
-    /// Opens a new epoch. Nothing is released until a ring on disk has been flushed by its syncer,
+    /// Opens a new epoch, unless it is a copy. Nothing is released until a ring on disk has been flushed by its syncer,
     /// which sleeps on `syncer_bell`.
     pub(crate) fn start(
         self,
         producer: Name,
+        is_copy: bool,
         loop_bell: Arc<Doorbell>,
         syncer_bell: Doorbell,
         now: Now,
     ) -> Result<(Writer, Option<Syncer>), RingError> {
-        let Self { mapping, disk, header, contents, registry, .. } = self;
+        let Self { mapping, disk, header, contents, registry, policy, snapshots, .. } = self;
         if let Some(owner) = header.producer.as_ref().filter(|&owner| *owner != producer) {
             let (owner, wanted) = (owner.to_string(), producer.to_string());
             return Err(RingError::OtherProducer { owner, wanted });
         }
+        if header.producer.is_some() && header.is_copy != is_copy {
+            return Err(RingError::OtherRole(producer.to_string()));
+        }
         let Contents { index, mut openings, head } = contents;
-        let opening =
-            Opening { epoch: head.position.epoch.next(now.wall_us), parent: head.position };
-        openings.push(opening);
+        let opening = (!is_copy).then(|| Opening {
+            epoch: head.position.epoch.next(now.wall_us),
+            parent: head.position,
+        });
+        openings.extend(opening);
         let (pen, map) = mapping.share(index.tail.offset..head.offset);
+        let first = openings.first().filter(|first| first.parent == Position::START);
         let state = State {
-            birth: if index.tail.position.epoch == Epoch::default() {
-                openings[0].epoch
-            } else {
-                header.birth
-            },
+            birth: first.map_or(header.birth, |first| first.epoch),
+            policy,
+            evicted: Vec::new(),
+            wants_leases_back: false,
             reusable: index.tail.offset,
             index,
             openings,
@@ -166,6 +256,8 @@ impl Ring {
         });
         let log = Arc::new(Log {
             producer,
+            is_copy,
+            snapshots,
             map,
             state: Mutex::new(state),
             changed: Condvar::new(),
@@ -178,11 +270,11 @@ impl Ring {
             syncer_bell: disk.is_some().then(|| Arc::new(syncer_bell)),
         });
         let syncer = disk.map(|disk| Syncer::new(log.clone(), disk, header));
-        Ok((Writer::open(log, pen, opening), syncer))
+        Ok((Writer::open(log, pen, head.position, opening), syncer))
     }
 }
 
-fn checked(capacity: u64) -> Result<u64, RingError> {
+pub(crate) fn checked(capacity: u64) -> Result<u64, RingError> {
     let valid =
         (MIN_CAPACITY..=MAX_CAPACITY).contains(&capacity) && usize::try_from(capacity).is_ok();
     if valid { Ok(capacity) } else { Err(RingError::Capacity(capacity)) }

@@ -12,8 +12,8 @@ use std::io;
 use super::disk::Disk;
 use super::header::{Header, RECORDS_AT};
 use super::index::{Cursor, Index};
-use crate::wire::record::{HEADER_LEN, Kind, Record};
-use crate::wire::{MAX_RECORD, Opening, Seq};
+use crate::wire::record::{HEADER_LEN, Kind, MAX_LEN, Record};
+use crate::wire::{Opening, Seq};
 
 /// What lies between the tail and the head.
 pub(super) struct Contents {
@@ -28,13 +28,14 @@ pub(super) enum Failure {
 }
 
 impl Contents {
-    pub fn empty(tail: Cursor, capacity: u64) -> Self {
-        Self { index: Index::new(tail, capacity), openings: Vec::new(), head: tail }
+    pub fn empty(header: &Header, capacity: u64) -> Self {
+        let index = Index::new(header.tail, header.tail_clock.clone(), capacity);
+        Self { index, openings: Vec::new(), head: header.tail }
     }
 
     /// Leaves every recovered record in `mapped`. The synced file is only read.
     pub fn recover(header: &Header, disk: &dyn Disk, mapped: &mut [u8]) -> Result<Self, Failure> {
-        let mut contents = Self::empty(header.tail, mapped.len() as u64);
+        let mut contents = Self::empty(header, mapped.len() as u64);
         contents.scan_synced(disk, mapped).map_err(Failure::Io)?;
         if contents.head.offset < header.synced.offset {
             let first = contents.head.position.seq.plus(1);
@@ -59,8 +60,7 @@ impl Contents {
             let len = self.scan(&chunk, lap_left, mapped.len()).min(chunk.len());
             if len == 0 {
                 // Either the end, or a record that is longer than the chunk.
-                let claimed =
-                    Record::claimed_len(&chunk).filter(|&len| len <= HEADER_LEN + MAX_RECORD);
+                let claimed = Record::claimed_len(&chunk).filter(|&len| len <= MAX_LEN);
                 match claimed {
                     Some(len) if len > chunk.len() && len <= lap_left => chunk_len = len,
                     _ => return Ok(()),
@@ -97,6 +97,7 @@ impl Contents {
             if next.offset > end {
                 break;
             }
+            record.iter().for_each(|record| self.index.note(self.head.offset, record));
             if record.is_some_and(|record| record.kind == Kind::Epoch) {
                 self.openings
                     .push(Opening { epoch: next.position.epoch, parent: self.head.position });

@@ -14,6 +14,7 @@ use super::header::{Header, RECORDS_AT};
 use super::index::Cursor;
 use super::log::{Log, State};
 use super::map::Map;
+use crate::time::coarse_wall_us;
 
 /// The most that one sync covers, so that consumers need not wait for a whole backlog.
 const MAX_GROUP_LEN: u64 = 8 << 20;
@@ -76,19 +77,20 @@ impl Syncer {
         let header = due.then(|| Header {
             generation: self.header.generation + 1,
             producer: Some(log.producer.clone()),
+            is_copy: log.is_copy,
             birth: state.birth,
             tail: state.index.tail,
+            tail_clock: state.index.tail_clock.clone(),
             synced: from,
-            consumers: state.registry.to_stored(),
+            consumers: state.registry.to_stored().collect(),
         });
         let header = header.map(|header| (header, state.registry.revision));
         (due || to != from).then_some(Plan { from, to, header })
     }
 
     fn header_lags(&self, state: &State) -> bool {
-        let stored = self.header.consumers.iter().map(|(_, durable)| *durable);
         self.header.synced != state.synced
-            || stored.ne(state.registry.consumers.values().map(|known| known.progress.durable))
+            || state.registry.to_stored().ne(self.header.consumers.iter().cloned())
     }
 
     /// Once the ring is three quarters full, empties it down to half, so that the header that
@@ -100,11 +102,11 @@ impl Syncer {
             return false;
         }
         let goal = state.wanted.max(head.saturating_sub(capacity / 2));
-        let new = state.free_tail(&self.log.map, goal, state.synced.offset);
+        let new = state.free_tail(&self.log.map, goal, state.synced.offset, coarse_wall_us());
         let gain = new.offset - tail.offset;
         let worthwhile = gain > 0 && (blocked || syncing_anyway || gain >= capacity / 16);
         if worthwhile {
-            state.move_tail(new);
+            state.move_tail(&self.log.map, new);
         }
         worthwhile
     }

@@ -1,5 +1,7 @@
 //! The encoding of variable-length structures: fields in order, with no padding.
 
+use std::collections::BTreeSet;
+
 use bytes::Buf;
 
 /// Bytes that do not have the layout they claim.
@@ -70,6 +72,17 @@ impl<T: Field> Field for Vec<T> {
     /// The count reserves nothing, so a false one costs no more than the input is long.
     fn take(input: &mut &[u8]) -> Result<Self, Malformed> {
         (0..u32::take(input)?).map(|_| T::take(input)).collect()
+    }
+}
+
+impl<T: Field + Ord> Field for BTreeSet<T> {
+    fn put(&self, out: &mut Vec<u8>) {
+        (self.len() as u32).put(out);
+        self.iter().for_each(|item| item.put(out));
+    }
+
+    fn take(input: &mut &[u8]) -> Result<Self, Malformed> {
+        Vec::take(input).map(Self::from_iter)
     }
 }
 

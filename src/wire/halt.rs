@@ -64,6 +64,12 @@ pub enum Cause {
         /// What the handler said.
         fault: String,
     },
+    /// An op depends on more producers than a consumer can keep track of.
+    #[non_exhaustive]
+    TooManyDependencies {
+        /// The first op that is not taken.
+        first: Seq,
+    },
 }
 tagged!(Cause {
     1 => Gap { position, base },
@@ -72,6 +78,7 @@ tagged!(Cause {
     4 => Superseded { position, head },
     5 => Damage { first },
     6 => Failed { first, last, fault },
+    7 => TooManyDependencies { first },
 });
 
 impl Halt {
@@ -101,8 +108,8 @@ impl fmt::Display for Halt {
             Cause::Gap { position, base } => write!(
                 f,
                 "gap: the consumer is at op {}, but the ring has reused the space of everything \
-                 up to op {}. Start the consumer from a copy of an up-to-date sink; to avoid \
-                 this, have the producer expect each consumer from the start",
+                 up to op {}. Give the consumer an empty sink and start it at the earliest op, or \
+                 let it take a snapshot; to avoid this, have each holder expect it from the start",
                 position.seq, base.seq
             ),
             Cause::Fork { position, common } => write!(
@@ -127,6 +134,10 @@ impl fmt::Display for Halt {
                 f,
                 "damage: the record that holds op {first} fails its checksum in the producer's \
                  ring. Reopen the ring, which reads it afresh from its synced file"
+            ),
+            Cause::TooManyDependencies { first } => write!(
+                f,
+                "the ops from {first} on depend on too many producers. Retire those that have gone for good, and start the consumer again"
             ),
             Cause::Failed { first, last, fault } => write!(
                 f,

@@ -2,7 +2,7 @@
 //!
 //! A reader ignores bytes after the fields that it knows, so a later version can add fields.
 
-use super::{Halt, Name, Progress, Seq, fields, tagged};
+use super::{Halt, Name, Progress, Seq, Terms, fields, tagged};
 
 /// The body of a control frame.
 ///
@@ -51,6 +51,10 @@ pub(crate) enum Message {
         stream: u32,
         asked: Asked,
     },
+    /// The holder of a standby subscription has ops that its consumer lacks.
+    Ahead {
+        stream: u32,
+    },
     /// The sender takes messages on this channel.
     Open {
         stream: u32,
@@ -75,6 +79,7 @@ tagged!(Message {
     10 => Ask { stream, asked },
     11 => Open { stream, channel, credit },
     12 => Grant { stream, credit },
+    13 => Ahead { stream },
 });
 
 /// Who is at this end of a link.
@@ -115,8 +120,11 @@ pub(crate) struct Subscribe {
     pub producer: Name,
     pub consumer: Name,
     pub report: Report,
+    pub terms: Terms,
+    /// The consumer takes the ops elsewhere, and only wants them kept here in case that path fails.
+    pub is_standby: bool,
 }
-fields!(Subscribe { producer, consumer, report });
+fields!(Subscribe { producer, consumer, report, terms, is_standby });
 
 /// What a consumer tells a holder.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -136,8 +144,10 @@ pub(crate) enum Ending {
     Halted { halt: Halt },
     /// For now, for the reason given.
     Refused { reason: String },
+    /// The holder has not got as far as where the consumer would begin.
+    Behind,
 }
-tagged!(Ending { 1 => Halted { halt }, 2 => Refused { reason } });
+tagged!(Ending { 1 => Halted { halt }, 2 => Refused { reason }, 3 => Behind {} });
 
 /// For each stage of [`Progress`], the seq up to which every advance is to be reported at once.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -2,8 +2,10 @@
 //!
 //! Every integer is little-endian. `docs/formats.md` gives the layouts byte by byte.
 
+mod clock;
 mod draft;
 mod field;
+mod filter;
 mod frame;
 mod halt;
 mod message;
@@ -11,20 +13,27 @@ mod name;
 mod op;
 mod position;
 pub(crate) mod record;
+mod terms;
 #[cfg(test)]
 pub(crate) mod tests;
 
+pub use clock::Dependencies;
+pub(crate) use clock::{Clock, MAX_CLOCK};
 pub use draft::Draft;
 pub(crate) use draft::{Oversize, encode_group, group_len};
 pub(crate) use field::{Field, Malformed, fields, seal, tagged, unseal};
+pub use filter::Filter;
 pub(crate) use frame::{BatchHeader, FrameHeader, FrameKind, MAGIC};
 pub use halt::{Cause, Halt};
 pub(crate) use message::{Asked, Ending, Heartbeat, Hello, Message, Report, Subscribe};
 pub(crate) use name::Name;
 pub use name::{InvalidName, check_name};
+pub(crate) use op::put_thinned_group;
 pub use op::{Headers, Op, Ops};
 pub use position::{Epoch, Position, Progress, Seq};
 pub(crate) use position::{History, Opening};
+pub use terms::{Retention, Start};
+pub(crate) use terms::{Terms, micros, wall_us};
 
 /// The most bytes that one append can store: an op's payload, or a whole atomic group.
 pub const MAX_RECORD: usize = 32 << 20;

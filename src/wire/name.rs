@@ -23,12 +23,20 @@ impl Name {
     const MAX_LEN: usize = u8::MAX as usize;
 
     pub fn new(text: &str) -> Result<Self, InvalidName> {
-        if text.contains('*') { Err(InvalidName::of(text)) } else { Self::pattern(text) }
+        if Self::is_valid(text) { Ok(Self(text.into())) } else { Err(InvalidName::of(text)) }
+    }
+
+    pub fn is_valid(text: &str) -> bool {
+        Self::is_pattern(text) && !text.contains('*')
+    }
+
+    fn is_pattern(text: &str) -> bool {
+        (1..=Self::MAX_LEN).contains(&text.len()) && !text.contains(char::is_control)
     }
 
     /// A name in which `*` may stand.
     pub fn pattern(text: &str) -> Result<Self, InvalidName> {
-        if text.is_empty() || text.len() > Self::MAX_LEN || text.contains(char::is_control) {
+        if !Self::is_pattern(text) {
             return Err(InvalidName::of(text));
         }
         Ok(Self(text.into()))

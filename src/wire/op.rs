@@ -4,10 +4,12 @@ use std::fmt;
 use std::time::{Duration, SystemTime};
 
 use super::record::{Kind, Records};
-use super::{Position, Seq};
+use super::{Dependencies, Position, Seq};
 
 /// Set in the length of an op within a group when a key and headers come before its payload.
 pub(super) const DETAILED: u32 = 1 << 31;
+/// Stands alone within a group for an op that a filter has left out.
+const LEFT_OUT: [u8; 4] = (1u32 << 30).to_le_bytes();
 /// The key length of an op that has no key.
 pub(super) const NO_KEY: u16 = u16::MAX;
 
@@ -17,6 +19,7 @@ pub struct Op<'a> {
     producer: &'a str,
     position: Position,
     appended_us: u64,
+    clock: &'a [u8],
     parts: Parts<'a>,
 }
 
@@ -49,6 +52,13 @@ impl<'a> Op<'a> {
     /// When it was appended, by the producer's clock as of its last kernel tick (1 to 10 ms).
     pub fn appended(&self) -> SystemTime {
         SystemTime::UNIX_EPOCH + Duration::from_micros(self.appended_us)
+    }
+
+    /// What it depends on beyond the op before it. An op also depends on all that earlier ones do.
+    ///
+    /// The ops of an atomic group share their dependencies.
+    pub fn dependencies(&self) -> Dependencies<'a> {
+        Dependencies(self.clock)
     }
 
     /// The application's bytes.
@@ -109,7 +119,32 @@ pub(super) fn is_whole_group(mut body: &[u8]) -> bool {
         while !headers.0.is_empty() && headers.next().is_some() {}
         headers.0.is_empty()
     };
-    (0..count).all(|_| Parts::take(&mut body).is_some_and(whole)) && body.is_empty()
+    (0..count).all(|_| take_left_out(&mut body) || Parts::take(&mut body).is_some_and(whole))
+        && body.is_empty()
+}
+
+#[inline]
+fn take_left_out(group: &mut &[u8]) -> bool {
+    group.strip_prefix(&LEFT_OUT).map(|rest| *group = rest).is_some()
+}
+
+/// Adds the body of a checked group to `out`, with only the ops for which `is_kept` says so.
+pub(crate) fn put_thinned_group(
+    out: &mut Vec<u8>,
+    body: &[u8],
+    is_kept: impl Iterator<Item = bool>,
+) {
+    let (count, mut rest) = body.split_at(4);
+    out.extend_from_slice(count);
+    for is_kept in is_kept {
+        let before = rest;
+        Parts::take(&mut rest);
+        out.extend_from_slice(if is_kept {
+            &before[..before.len() - rest.len()]
+        } else {
+            &LEFT_OUT
+        });
+    }
 }
 
 /// The names and values of an op's headers.
@@ -139,13 +174,21 @@ pub struct Ops<'a> {
     group: &'a [u8],
     seq: Seq,
     appended_us: u64,
+    clock: &'a [u8],
 }
 
 impl<'a> Ops<'a> {
     /// The records must have been checked.
     #[inline]
     pub(crate) fn new(producer: &'a str, records: Records<'a>) -> Self {
-        Self { producer, seq: records.position.seq, records, group: &[], appended_us: 0 }
+        Self {
+            producer,
+            seq: records.position.seq,
+            records,
+            group: &[],
+            appended_us: 0,
+            clock: &[],
+        }
     }
 }
 
@@ -155,20 +198,30 @@ impl<'a> Iterator for Ops<'a> {
     #[inline(always)]
     fn next(&mut self) -> Option<Op<'a>> {
         let parts = loop {
+            if take_left_out(&mut self.group) {
+                self.seq = self.seq.plus(1);
+                continue;
+            }
             if !self.group.is_empty() {
                 break Parts::take(&mut self.group)?;
             }
             let record = self.records.next()?;
-            self.appended_us = record.appended_us();
+            (self.appended_us, self.clock) = (record.appended_us(), record.clock);
             match record.kind {
                 Kind::Plain => break Parts { payload: record.body, ..Parts::default() },
                 Kind::Group => self.group = &record.body[4..],
-                Kind::Epoch | Kind::Pad => {}
+                _ => self.seq = record.after.seq,
             }
         };
         self.seq = self.seq.plus(1);
         let position = Position { epoch: self.records.position.epoch, seq: self.seq };
-        Some(Op { producer: self.producer, position, appended_us: self.appended_us, parts })
+        Some(Op {
+            producer: self.producer,
+            position,
+            appended_us: self.appended_us,
+            clock: self.clock,
+            parts,
+        })
     }
 }
 

@@ -62,6 +62,8 @@ fields!(Position { epoch, seq });
 impl Position {
     /// Before every epoch and every op: where a new consumer stands.
     pub const START: Self = Self { epoch: Epoch { term: 0, ordinal: 0 }, seq: Seq(0) };
+    pub(crate) const END: Self =
+        Self { epoch: Epoch { term: u32::MAX, ordinal: u64::MAX }, seq: Seq(u64::MAX) };
 }
 
 impl fmt::Display for Position {

@@ -4,12 +4,16 @@ use xxhash_rust::xxh3::xxh3_64;
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
-use super::{Field, MAX_RECORD, Opening, Position, op};
+use super::{Clock, Field, MAX_CLOCK, MAX_RECORD, Opening, Position, clock, op};
 
 /// The bytes before a record's body.
 pub(crate) const HEADER_LEN: usize = 16;
 /// The length of an epoch record's body.
 pub(crate) const OPENING_LEN: usize = 32;
+/// The longest record: its header, a clock after its length, and its body.
+pub(crate) const MAX_LEN: usize = HEADER_LEN + 4 + MAX_CLOCK + MAX_RECORD;
+/// Set in the kind of a record whose body comes after a clock.
+const CLOCKED: u8 = 0x80;
 /// The longest body that is checked with XXH3.
 const SHORT_BODY: usize = 128;
 
@@ -34,6 +38,10 @@ pub(crate) enum Kind {
     Epoch = 3,
     /// Nothing. It marks the rest of a ring's lap as unused, and is never sent.
     Pad = 4,
+    /// The position to go on from, past ops that are not sent. Its clock is what those depend on.
+    Skip = 5,
+    /// An offset in a snapshot, and the bytes there.
+    Piece = 6,
 }
 
 /// A record whose shape is sound. Only [`Record::is_intact`] vouches for its contents.
@@ -41,6 +49,10 @@ pub(crate) enum Kind {
 pub(crate) struct Record<'a> {
     header: &'a Header,
     pub kind: Kind,
+    /// The clock, if there is one, and the body.
+    contents: &'a [u8],
+    /// The entries of the producer's clock that have changed since the record before.
+    pub clock: &'a [u8],
     pub body: &'a [u8],
     pub before: Position,
     pub after: Position,
@@ -51,16 +63,25 @@ impl<'a> Record<'a> {
     #[inline(always)]
     pub fn parse(bytes: &'a [u8], before: Position) -> Option<Self> {
         let (header, rest) = Header::ref_from_prefix(bytes).ok()?;
-        let body = rest.get(..header.body_len.get() as usize)?;
+        let contents = rest.get(..header.body_len.get() as usize)?;
+        let (mut tag, mut clock, mut body) = (header.stamp.get() as u8, &[][..], contents);
+        if tag & CLOCKED != 0 {
+            let (len, rest) = contents.split_first_chunk()?;
+            (clock, body) = rest.split_at_checked(u32::from_le_bytes(*len) as usize)?;
+            tag ^= CLOCKED;
+        }
         let past = |ops: u32| Position { seq: before.seq.plus(ops.into()), ..before };
-        let (kind, after) = match header.stamp.get() as u8 {
+        let (kind, after) = match tag {
             1 => (Kind::Plain, past(1)),
             2 => (Kind::Group, past(u32::from_le_bytes(*body.first_chunk()?))),
-            3 => (Kind::Epoch, opening_after(body, before)?.start()),
-            4 => (Kind::Pad, before),
-            _ => return None,
+            _ => parse_rare(tag, body, before)?,
         };
-        Some(Self { header, kind, body, before, after })
+        Some(Self { header, kind, contents, clock, body, before, after })
+    }
+
+    #[inline]
+    pub fn has_ops(&self) -> bool {
+        matches!(self.kind, Kind::Plain | Kind::Group)
     }
 
     /// The length that the header at the front of `bytes` gives, unchecked.
@@ -71,7 +92,7 @@ impl<'a> Record<'a> {
     /// The bytes taken by the header and the body.
     #[inline]
     pub fn len(&self) -> usize {
-        HEADER_LEN + self.body.len()
+        HEADER_LEN + self.contents.len()
     }
 
     #[inline]
@@ -82,32 +103,80 @@ impl<'a> Record<'a> {
     /// Whether these are the very bytes that were appended at this position.
     #[inline(always)]
     pub fn is_intact(&self) -> bool {
-        self.header.check.get() == checksum(self.before, self.header.stamp.get(), self.body)
-            && self.body.len() <= MAX_RECORD
+        self.header.check.get() == checksum(self.before, self.header.stamp.get(), self.contents)
+            && self.len() <= MAX_LEN
+            && (self.clock.is_empty() || clock::is_whole(self.clock))
             && match self.kind {
                 Kind::Group => self.after > self.before && op::is_whole_group(self.body),
-                Kind::Plain | Kind::Epoch | Kind::Pad => true,
+                _ => true,
             }
     }
 }
 
 #[cold]
-fn opening_after(mut body: &[u8], before: Position) -> Option<Opening> {
-    let opening = Opening::take(&mut body).ok()?;
-    (opening.parent == before && opening.epoch > before.epoch).then_some(opening)
+fn parse_rare(tag: u8, mut body: &[u8], before: Position) -> Option<(Kind, Position)> {
+    match tag {
+        3 => {
+            let opening = Opening::take(&mut body).ok()?;
+            (opening.parent == before && opening.epoch > before.epoch)
+                .then(|| (Kind::Epoch, opening.start()))
+        }
+        4 => Some((Kind::Pad, before)),
+        5 => Position::take(&mut body)
+            .ok()
+            .filter(|&after| after >= before)
+            .map(|after| (Kind::Skip, after)),
+        6 => (body.len() >= 8).then_some((Kind::Piece, before)),
+        _ => None,
+    }
 }
 
-/// Completes a record by writing its header. The body must be in place, and must end `record`.
+/// Completes a record by writing its header. Its clock, if it has one, and its body must be in
+/// place, and must end `record`.
 #[inline(always)]
-pub(crate) fn finish(record: &mut [u8], kind: Kind, before: Position, appended_us: u64) {
+pub(crate) fn finish(
+    record: &mut [u8],
+    kind: Kind,
+    has_clock: bool,
+    before: Position,
+    appended_us: u64,
+) {
     let (header, body) = record.split_at_mut(HEADER_LEN);
-    let stamp = appended_us << 8 | kind as u64;
+    let stamp = appended_us << 8 | u64::from(kind as u8 | if has_clock { CLOCKED } else { 0 });
     let fields = Header {
         check: checksum(before, stamp, body).into(),
         body_len: (body.len() as u32).into(),
         stamp: stamp.into(),
     };
     header.copy_from_slice(fields.as_bytes());
+}
+
+/// Adds a whole record to `out`, with the body that `put_body` adds.
+pub(crate) fn put(
+    out: &mut Vec<u8>,
+    kind: Kind,
+    clock: &Clock,
+    before: Position,
+    appended_us: u64,
+    put_body: impl FnOnce(&mut Vec<u8>),
+) {
+    let start = out.len();
+    out.extend_from_slice(&[0; HEADER_LEN]);
+    if !clock.is_empty() {
+        clock.put(out);
+    }
+    put_body(out);
+    finish(&mut out[start..], kind, !clock.is_empty(), before, appended_us);
+}
+
+/// Adds a skip mark to `out`.
+pub(crate) fn put_skip(out: &mut Vec<u8>, clock: &Clock, from: Position, to: Position) {
+    put(out, Kind::Skip, clock, from, 0, |body| to.put(body));
+}
+
+/// The entries in the record at the front of `bytes`.
+pub(crate) fn clock_of(bytes: &[u8]) -> &[u8] {
+    Record::parse(bytes, Position::START).map_or(&[], |record| record.clock)
 }
 
 /// The checksum of the body, mixed with the header's fields and the position that it follows.
@@ -158,9 +227,16 @@ impl<'a> Iterator for Records<'a> {
     }
 }
 
-/// The length and the last position of the intact records, pads excluded, that begin `bytes`.
-pub(crate) fn intact_prefix(bytes: &[u8], from: Position) -> (usize, Position) {
+/// The length and the last position of the intact records, pads excluded, that begin `bytes`, and
+/// whether all of them are just ops, with no clock.
+pub(crate) fn intact_prefix(bytes: &[u8], from: Position) -> (usize, Position, bool) {
     Records::new(bytes, from)
         .take_while(|record| record.kind != Kind::Pad && record.is_intact())
-        .fold((0, from), |(len, _), record| (len + record.len(), record.after))
+        .fold((0, from, true), |(len, _, is_plain), record| {
+            (
+                len + record.len(),
+                record.after,
+                is_plain & record.has_ops() & record.clock.is_empty(),
+            )
+        })
 }

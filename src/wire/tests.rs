@@ -19,7 +19,7 @@ pub(crate) const fn at(ordinal: u64, seq: u64) -> Position {
 
 pub(crate) fn record_of(kind: Kind, body: &[u8], before: Position) -> Vec<u8> {
     let mut bytes = [&[0; HEADER_LEN], body].concat();
-    record::finish(&mut bytes, kind, before, 1_700_000_000_000_000);
+    record::finish(&mut bytes, kind, false, before, 1_700_000_000_000_000);
     bytes
 }
 
@@ -49,7 +49,7 @@ proptest! {
     #[test]
     fn a_group_reads_back_as_it_was_drafted(ops in vec(op(), 1..6), seq in 0..u64::MAX / 2) {
         let bytes = group_of(&ops, at(7, seq));
-        prop_assert_eq!(intact_prefix(&bytes, at(7, seq)), (bytes.len(), at(7, seq + ops.len() as u64)));
+        prop_assert_eq!(intact_prefix(&bytes, at(7, seq)), (bytes.len(), at(7, seq + ops.len() as u64), true));
         let own = |op: Op<'_>| {
             let headers = op.headers().map(|(name, value)| (name.into(), value.into())).collect();
             (op.seq().0, (op.key().map(Vec::from), headers, op.payload().into()))
@@ -86,7 +86,7 @@ proptest! {
         rest in vec(prop_oneof![4 => Just(0u8), 1 => 0u8..4, 1 => any::<u8>()], 0..16),
     ) {
         let bytes = record_of(Kind::Group, &[&count.to_le_bytes()[..], &rest].concat(), at(1, 0));
-        let (len, after) = intact_prefix(&bytes, at(1, 0));
+        let (len, after, _) = intact_prefix(&bytes, at(1, 0));
         prop_assert_eq!(Ops::new("p", Records::new(&bytes[..len], at(1, 0))).count() as u64, after.seq.0);
     }
 

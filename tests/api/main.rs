@@ -1,13 +1,17 @@
 //! The library through its public API, by topic.
 
 mod backpressure;
+mod causality;
 mod channels;
 mod delivery;
 mod failing;
 mod file_sink;
+mod filters;
 mod history;
 mod link_faults;
 mod peers;
 mod proxy;
+mod relays;
+mod retention;
 mod ring;
 mod support;

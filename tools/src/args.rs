@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
-use oncewire::{Node, NodeBuilder};
+use oncewire::{Node, NodeBuilder, Start};
 
 use crate::units;
 
@@ -31,6 +31,8 @@ pub enum Command {
     Send(Send),
     /// Write each op as a line, to stdout or exactly once to a file
     Recv(Recv),
+    /// Keep a copy of the producers in reach, and serve them onward
+    Relay(Relay),
 }
 
 /// Arguments that make no sense together.
@@ -83,6 +85,9 @@ pub struct Linking {
     /// Drop a link that has been silent for this long
     #[arg(long, value_name = "SECONDS", default_value = "5", value_parser = units::seconds)]
     timeout: Duration,
+    /// Let no op wait for this producer, which has gone for good (repeatable)
+    #[arg(long, value_name = "PRODUCER")]
+    retire: Vec<String>,
     /// Tell of every link that comes and goes, even when stderr is not a terminal
     #[arg(long, short)]
     pub verbose: bool,
@@ -90,14 +95,15 @@ pub struct Linking {
 
 impl Linking {
     /// The default name is the same at each run, so that a restart takes its predecessor's place.
-    pub fn node(&self, command: &str, member: &str) -> NodeBuilder {
+    pub fn node(&self, command: &str, member: &str) -> Result<Node, oncewire::Error> {
         let mut name = format!("{command}:{member}");
         name.truncate(name.floor_char_boundary(255));
         let builder = Node::builder(self.node.as_ref().unwrap_or(&name))
             .cluster(&self.cluster)
             .timeout(self.timeout);
         let builder = self.addresses.listen.iter().fold(builder, NodeBuilder::listen);
-        self.addresses.connect.iter().fold(builder, NodeBuilder::connect)
+        let node = self.addresses.connect.iter().fold(builder, NodeBuilder::connect).spawn()?;
+        self.retire.iter().try_for_each(|producer| node.retire(producer)).map(|()| node)
     }
 }
 
@@ -211,6 +217,39 @@ pub struct Recv {
     /// Put the producer and the seq before each op, with a tab after each
     #[arg(long)]
     pub label: bool,
+    /// Where to begin in a producer that is new: first, earliest, latest, a seq, or @ and a Unix time
+    #[arg(long, value_name = "WHERE", default_value = "first", value_parser = units::start)]
+    pub start: Start,
+    /// Have no ops kept for this consumer, and no `send` wait for it
+    #[arg(long)]
+    pub observe: bool,
+    #[command(flatten)]
+    pub linking: Linking,
+}
+
+#[derive(Args)]
+pub struct Relay {
+    /// The relay's name, by which holders know it as a consumer
+    #[arg(long, value_name = "NAME")]
+    pub name: String,
+    /// The directory of the copies, which is made if it is missing
+    #[arg(long, value_name = "DIR")]
+    pub dir: PathBuf,
+    /// Copy the producers that match, where * is any text (repeatable) [default: all]
+    #[arg(long, value_name = "PATTERN")]
+    pub from: Vec<String>,
+    /// Keep every copy for this consumer, even before it has come (repeatable)
+    #[arg(long, value_name = "CONSUMER")]
+    pub expect: Vec<String>,
+    /// Stop keeping ops for this consumer (repeatable)
+    #[arg(long, value_name = "CONSUMER")]
+    pub forget: Vec<String>,
+    /// The size of each new copy, which takes twice that on disk
+    #[arg(long, value_name = "SIZE", default_value = "64MiB", value_parser = units::size)]
+    pub ring_size: u64,
+    /// Where a new copy begins: first, earliest, latest, a seq, or @ and a Unix time
+    #[arg(long, value_name = "WHERE", default_value = "earliest", value_parser = units::start)]
+    pub start: Start,
     #[command(flatten)]
     pub linking: Linking,
 }

@@ -5,6 +5,7 @@ mod console;
 mod lines;
 mod load;
 mod recv;
+mod relay;
 mod send;
 mod signals;
 mod units;
@@ -23,6 +24,7 @@ fn main() -> ExitCode {
         Command::Serve(args) => load::serve(&args),
         Command::Send(args) => send::run(args),
         Command::Recv(args) => recv::run(&args),
+        Command::Relay(args) => relay::run(&args),
     });
     outcome.map_or_else(
         |error| {
@@ -41,15 +43,20 @@ fn exit_status(error: &anyhow::Error) -> u8 {
         }
         _ => error.downcast_ref(),
     };
+    let ring = if let Some(oncewire::Error::Ring(ring)) = error.downcast_ref() {
+        Some(ring)
+    } else {
+        error.downcast_ref()
+    };
     if error.is::<Halt>()
         || matches!(stopped, Some(Stopped::Superseded(_)))
         || matches!(error.downcast_ref(), Some(WaitError::Halted(_)))
-        || matches!(error.downcast_ref(), Some(RingError::Damaged { .. }))
+        || matches!(ring, Some(RingError::Damaged { .. }))
     {
         3
     } else if error.is::<args::Usage>()
         || error.is::<oncewire::InvalidName>()
-        || matches!(error.downcast_ref(), Some(RingError::Capacity(_) | RingError::Name(_)))
+        || matches!(ring, Some(RingError::Capacity(_) | RingError::Name(_)))
         || matches!(
             error.downcast_ref(),
             Some(

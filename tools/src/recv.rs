@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, bail};
 use indicatif::HumanCount;
-use oncewire::{Checkpoint, Event, Fault, FileSink, Group, Op, Sink};
+use oncewire::{Checkpoint, Consumer, Event, Fault, FileSink, Group, Node, Op, Retention, Sink};
 use rustix::event::{PollFd, PollFlags, poll};
 
 use crate::args::Recv;
@@ -18,12 +18,17 @@ pub fn run(args: &Recv) -> anyhow::Result<()> {
     args.linking.addresses.require("")?;
     let mut console = Console::new(args.linking.verbose);
     oncewire::check_name(&args.consumer)?;
-    let node = args.linking.node("recv", &args.consumer).spawn()?;
+    let node = args.linking.node("recv", &args.consumer)?;
     console.listening(&node, &args.linking.addresses.listen);
     let builder = args
         .from
         .iter()
         .fold(node.consumer(&args.consumer), |builder, pattern| builder.from(pattern));
+    let builder = builder.start(args.start).retention(if args.observe {
+        Retention::Observer
+    } else {
+        Retention::Required
+    });
     let format = if args.label { labelled } else { plain };
     let broken = Arc::new(OnceLock::new());
     let consumer = if let Some(path) = &args.out {
@@ -44,17 +49,35 @@ pub fn run(args: &Recv) -> anyhow::Result<()> {
         })?
     };
 
+    follow(&node, &consumer, &console, |event| match (broken.get(), event) {
+        (Some(error), _) if error.kind() == io::ErrorKind::BrokenPipe => Ok(false),
+        (Some(error), _) => bail!("cannot write to stdout: {error}"),
+        (None, Some(Event::Failing { reason, .. })) => {
+            bail!("{reason}. Mend that and run again: nothing is lost")
+        }
+        _ => Ok(true),
+    })?;
+    // A write to stdout may never return, so only a file is waited for.
+    if args.out.is_some() {
+        consumer.stop()?;
+    }
+    Ok(())
+}
+
+/// Shows events and progress until a signal, a halt, or `goes_on` ends it.
+pub fn follow(
+    node: &Node,
+    consumer: &Consumer,
+    console: &Console,
+    goes_on: impl Fn(Option<&Event>) -> anyhow::Result<bool>,
+) -> anyhow::Result<()> {
     while !signals::should_stop() {
         let event = node.next_event(TICK);
-        match (broken.get(), event) {
-            (Some(error), _) if error.kind() == io::ErrorKind::BrokenPipe => return Ok(()),
-            (Some(error), _) => bail!("cannot write to stdout: {error}"),
-            (None, Some(Event::Failing { reason, .. })) => {
-                bail!("{reason}. Mend that and run again: nothing is lost")
-            }
-            (None, Some(Event::Halted { .. }) | None) => {}
-            (None, Some(event)) => console.event(&event),
+        if !goes_on(event.as_ref())? {
+            break;
         }
+        let is_own_halt = |event: &Event| matches!(event, Event::Halted { consumer: name, .. } if name == consumer.name());
+        event.iter().filter(|event| !is_own_halt(event)).for_each(|event| console.event(event));
         let producers = consumer.producers();
         if let Some(halt) = producers.iter().find_map(|producer| producer.halt.clone()) {
             return Err(halt.into());
@@ -68,10 +91,6 @@ pub fn run(args: &Recv) -> anyhow::Result<()> {
                 node.peers().len()
             )
         });
-    }
-    // A write to stdout may never return, so only a file is waited for.
-    if args.out.is_some() {
-        consumer.stop()?;
     }
     Ok(())
 }

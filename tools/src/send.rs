@@ -34,7 +34,7 @@ pub fn run(args: Send) -> anyhow::Result<()> {
     // Whatever can be refused is refused before a ring is made.
     args.expect.iter().chain([&args.producer]).try_for_each(|name| oncewire::check_name(name))?;
     let input = Input::open(&args)?;
-    let node = args.linking.node("send", &args.producer).spawn()?;
+    let node = args.linking.node("send", &args.producer)?;
     console.listening(&node, &args.linking.addresses.listen);
     let producer = node.producer(&args.producer, open_ring(&args, &console)?)?;
     for consumer in args.forget.iter().filter(|consumer| !producer.forget(consumer)) {
@@ -225,6 +225,9 @@ impl Sender {
     fn note_laggards(&self) -> anyhow::Result<()> {
         let mut laggards = self.producer.consumers();
         laggards.retain(|consumer| consumer.progress.durable.seq < self.producer.appended());
+        laggards.retain(|consumer| {
+            !consumer.evicted && consumer.retention != oncewire::Retention::Observer
+        });
         if let Some((name, halt)) =
             laggards.iter().find_map(|consumer| Some((&consumer.name, consumer.halt.clone()?)))
             && !laggards.iter().any(|consumer| consumer.linked)

@@ -1,6 +1,8 @@
 //! Sizes, rates, times and addresses as people type them.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
+
+use oncewire::{Seq, Start};
 
 /// `k`, `M` and `G` are powers of 1,000, and `Ki`, `Mi` and `Gi` of 1,024.
 pub fn size(text: &str) -> Result<u64, String> {
@@ -34,6 +36,24 @@ pub fn seconds(text: &str) -> Result<Duration, String> {
     seconds
         .map(Duration::from_secs_f64)
         .ok_or_else(|| "write a time from 1ms to 24h, such as 3, 0.5 or 2m".into())
+}
+
+pub fn start(text: &str) -> Result<Start, String> {
+    let time = |seconds: &str| {
+        SystemTime::UNIX_EPOCH.checked_add(Duration::try_from_secs_f64(seconds.parse().ok()?).ok()?)
+    };
+    let start = match &*text.trim().to_lowercase() {
+        "first" => Some(Start::First),
+        "earliest" => Some(Start::Earliest),
+        "latest" => Some(Start::Latest),
+        text => text.strip_prefix('@').map_or_else(
+            || number(text).map(|seq| Start::Seq(Seq(seq))),
+            |seconds| time(seconds).map(Start::Time),
+        ),
+    };
+    start.ok_or_else(|| {
+        "write first, earliest, latest, a seq, or @ and the seconds since 1970".into()
+    })
 }
 
 pub fn address(text: &str) -> Result<String, String> {

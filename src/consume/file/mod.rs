@@ -151,7 +151,7 @@ impl FileSink {
                 break;
             }
             len = to;
-            checkpoint.positions.extend(changes.positions);
+            checkpoint.merge(&changes);
         }
         Ok(Ok((len, checkpoint)))
     }

@@ -23,6 +23,8 @@ impl Schedule {
         now: Instant,
     ) {
         let what = match task {
+            Task::Restore => return self.start_snapshot_again(lane, kit, &fault, now),
+            Task::Commit if kit.entries.is_empty() => "written",
             Task::Commit => return self.requeue(lane, kit, fault, now),
             Task::Park(original) => {
                 return self.requeue(
@@ -41,6 +43,22 @@ impl Schedule {
         self.set_lane_stall(lane, Some(reason));
     }
 
+    fn start_snapshot_again(&mut self, lane: usize, kit: &mut Kit, fault: &str, now: Instant) {
+        let Some(Entry { track: index, .. }) = kit.entries.pop() else { return };
+        let track = &mut self.tracks[index];
+        let (mut backoff, reason) = (
+            track.backoff,
+            format!("a snapshot of {:?} cannot be restored: {fault}", track.producer),
+        );
+        track.reset(track.progress.committed);
+        track.retry_at = Some(now + backoff.fail(&mut self.rng));
+        (track.rewound, track.doom, track.backoff, track.stall) =
+            (true, None, backoff, Some(reason.clone()));
+        self.lanes[lane].load_at = Some(now);
+        self.complain(reason);
+        self.tell(index, Urgency::Now);
+    }
+
     /// Puts a failed group back. Nobody is blamed until a load has shown that the sink works, and
     /// that the commit did not take effect after all.
     fn requeue(&mut self, lane: usize, kit: &mut Kit, fault: String, now: Instant) {
@@ -52,7 +70,8 @@ impl Schedule {
                 None => self.fresh_state(index, entry.batch.from()),
             };
             let track = &mut self.tracks[index];
-            track.suspect = track.suspect.max(entry.batch.to());
+            (track.taken, track.suspect) =
+                (entry.batch.from(), track.suspect.max(entry.batch.to()));
             track.queue.push_front(entry);
         }
         self.lanes[lane].load_at = Some(now);
@@ -60,6 +79,7 @@ impl Schedule {
 
     pub(super) fn loaded(&mut self, lane: usize, checkpoint: &Checkpoint, now: Instant) {
         self.lanes[lane].load_at = None;
+        self.publish_loaded(checkpoint);
         self.set_lane_stall(lane, None);
         for index in self.tracks_in(lane) {
             let track = &mut self.tracks[index];
@@ -78,15 +98,19 @@ impl Schedule {
     /// Acts on a failure of the first entry in a track, once all before it is committed.
     pub(super) fn judge_front(&mut self, index: usize, now: Instant) {
         let track = &mut self.tracks[index];
-        let Some(Entry { state: State::Failed(fault), batch, .. }) = track.queue.front_mut() else {
+        let Some(Entry { state: State::Failed(fault), batch, needs, clock, .. }) =
+            track.queue.front_mut()
+        else {
             return;
         };
         if batch.from() != track.progress.committed || self.lanes[track.lane].load_at.is_some() {
             return;
         }
-        let (fault, from, to) = (fault.clone(), batch.from(), batch.to());
+        let (fault, from, to, has_ops) =
+            (fault.clone(), batch.from(), batch.to(), batch.ops().next().is_some());
         track.suspect = track.suspect.max(to);
         if let Some(front) = batch.split_front() {
+            let (needs, clock) = (needs.clone(), clock.clone());
             self.tracks[index].queue[0].state = self.fresh_state(index, front.to());
             let state = self.fresh_state(index, from);
             // The second half keeps the buffer alive, and so the charge.
@@ -95,6 +119,8 @@ impl Schedule {
                 track: index,
                 charge: 0,
                 state,
+                needs,
+                clock,
             });
             return;
         }
@@ -102,13 +128,13 @@ impl Schedule {
         let (producer, first, last) = (track.producer.clone(), from.seq.plus(1), to.seq);
         let pause = track.backoff.fail(&mut self.rng);
         // A record without ops cannot be at fault.
-        let is_spent = track.backoff.failures() >= self.rules.attempts && first <= last;
+        let is_spent = track.backoff.failures() >= self.rules.attempts && has_ops;
         // Should parking fail, it takes turns with the handler.
         let is_parks_turn =
             is_spent && (track.backoff.failures() - self.rules.attempts).is_multiple_of(2);
         let reason = match (first.0, last.0) {
-            (first, last) if first > last => {
-                format!("a new epoch of {producer:?} cannot be committed: {fault}")
+            _ if !has_ops => {
+                format!("the position in {producer:?} cannot be moved: {fault}")
             }
             (first, last) if first == last => format!("op {first} of {producer:?} failed: {fault}"),
             (first, last) => format!("ops {first} to {last} of {producer:?} failed: {fault}"),

@@ -3,28 +3,33 @@
 //! A batch stays queued until a commit of it succeeds, and while it waits it occupies no worker.
 
 mod failure;
+mod gate;
+mod outcome;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::mem;
-use std::time::{Duration, Instant};
+use std::sync::Arc;
+use std::time::Instant;
 
-use super::job::{Job, Kit, Outcome, Task};
+use super::job::{Job, Kit, Task};
 use super::lane::Lane;
 use super::scheduler::Urgency;
 use super::track::{Entry, State, Track};
 use super::{Batch, Checkpoint, OnFailure};
+use crate::causality::NodeClock;
 use crate::event::{Event, Events};
-use crate::protocol::Checked;
-use crate::wire::{Asked, Halt, Name, Position, Progress};
+use crate::protocol::{Checked, Patterns};
+use crate::wire::{Asked, Clock, Halt, Name, Position, Progress};
 
 /// The most producers that one consumer follows.
 pub(crate) const MAX_PRODUCERS: usize = 4096;
-/// How long a commit stays unsynced when no holder asks for a sync.
-const SYNC_LAG: Duration = Duration::from_millis(50);
 
 /// What was chosen when the consumer was built.
 pub(super) struct Rules {
     pub consumer: Name,
+    pub patterns: Patterns,
+    /// A relay has none. It stores ops as they come, and its node does not depend on them.
+    pub node_clock: Option<Arc<NodeClock>>,
     pub window: usize,
     pub prepares: bool,
     pub on_failure: OnFailure,
@@ -36,6 +41,9 @@ pub(crate) struct Schedule {
     pub tracks: Vec<Track>,
     pub(super) by_name: BTreeMap<Name, usize>,
     lanes: Vec<Lane>,
+    retired: BTreeSet<Name>,
+    /// The dependencies on producers that are not followed, kept to bound them.
+    passed_on: Clock,
     /// The entries to prepare, each by its track and where it begins.
     raw: VecDeque<(usize, Position)>,
     /// The tracks of which the loop has something to hear, and how soon.
@@ -54,7 +62,7 @@ impl Schedule {
     /// The checkpoint must be durable.
     pub(super) fn new(
         rules: Rules,
-        kits: impl Iterator<Item = Box<Kit>>,
+        kits: Vec<Kit>,
         checkpoint: Checkpoint,
         rng: fastrand::Rng,
         events: Events,
@@ -63,7 +71,9 @@ impl Schedule {
             rules,
             tracks: Vec::new(),
             by_name: BTreeMap::new(),
-            lanes: kits.map(Lane::new).collect(),
+            lanes: kits.into_iter().map(Lane::new).collect(),
+            retired: checkpoint.retired.clone(),
+            passed_on: checkpoint.inherited.clone(),
             raw: VecDeque::new(),
             news: Vec::new(),
             urgency: Urgency::None,
@@ -73,15 +83,26 @@ impl Schedule {
             rng,
             events,
         };
-        for (producer, position) in checkpoint.positions {
-            schedule.add_track(producer, position);
+        for (producer, position) in checkpoint.positions.iter() {
+            schedule.add_track(producer.clone(), position);
         }
+        schedule.publish_loaded(&checkpoint);
         schedule
+    }
+
+    fn publish_loaded(&self, checkpoint: &Checkpoint) {
+        if let Some(clock) = &self.rules.node_clock {
+            clock.merge(
+                &self.rules.consumer,
+                checkpoint.positions.iter().chain(checkpoint.inherited.iter()),
+            );
+        }
     }
 
     fn add_track(&mut self, producer: Name, position: Position) -> usize {
         let index = self.tracks.len();
         self.tracks.push(Track::new(producer.clone(), position, index % self.lanes.len()));
+        self.tracks[index].is_retired = self.retired.contains(&producer);
         self.by_name.insert(producer, index);
         index
     }
@@ -107,18 +128,43 @@ impl Schedule {
     }
 
     /// Queues a batch, unless the track has been turned back or stopped since it was sent.
-    pub fn receive(&mut self, index: usize, Checked { records, from, to, charge }: Checked) {
+    pub fn receive(
+        &mut self,
+        index: usize,
+        Checked { records, from, to, charge, is_plain }: Checked,
+    ) {
         let track = &mut self.tracks[index];
         if track.rewound || track.is_ending() || self.is_stopping {
             return;
         }
         let batch = Batch::new(track.producer.clone(), records, from, to);
         track.held += charge;
+        if is_plain && track.owed.is_empty() || self.rules.node_clock.is_none() && to > from {
+            self.enqueue(index, batch, charge, Vec::new(), Clock::default());
+        } else {
+            self.receive_mixed(index, batch, charge);
+        }
+    }
+
+    fn enqueue(
+        &mut self,
+        track: usize,
+        batch: Batch,
+        charge: usize,
+        needs: Vec<(usize, Position)>,
+        clock: Clock,
+    ) {
+        let state = self.fresh_state(track, batch.from());
+        self.push(Entry { batch, track, charge, state, needs, clock });
+    }
+
+    fn push(&mut self, entry: Entry) {
+        let (index, to) = (entry.track, entry.batch.to());
+        let track = &mut self.tracks[index];
         if !mem::replace(&mut track.is_queued, true) {
             self.lanes[track.lane].queued.push(index);
         }
-        let state = self.fresh_state(index, from);
-        self.tracks[index].queue.push_back(Entry { batch, track: index, charge, state });
+        track.queue.push_back(entry);
         self.progress(index, |progress| progress.received = to);
     }
 
@@ -144,7 +190,9 @@ impl Schedule {
 
     fn meet_doom(&mut self, index: usize) {
         let track = &mut self.tracks[index];
-        if let Some(halt) = track.doom.take_if(|_| track.held == 0) {
+        if let Some(halt) = track.doom.take_if(|_| {
+            track.queue.is_empty() && track.taken == track.progress.committed && track.held == 0
+        }) {
             self.halt(index, halt);
         }
     }
@@ -184,17 +232,17 @@ impl Schedule {
     }
 
     /// Commits come before preparing, as only they free memory.
-    pub(super) fn next_job(&mut self, now: Instant) -> Option<Job> {
-        for (index, lane) in
-            self.lanes.iter_mut().enumerate().filter(|(_, lane)| lane.kit.is_some())
-        {
-            let task = if self.is_stopping {
-                Some(lane.last_task())
-            } else {
-                lane.next_task(&mut self.tracks, self.rules.window.div_ceil(2), now)
+    pub fn next_job(&mut self, now: Instant) -> Option<Job> {
+        for index in 0..self.lanes.len() {
+            let lane = &mut self.lanes[index];
+            let task = match lane.kit {
+                None => continue,
+                Some(_) if self.is_stopping => Some(lane.last_task()),
+                Some(_) => lane.next_task(&mut self.tracks, self.rules.window.div_ceil(2), now),
             };
+            self.report_long_waits(index, now);
             if let Some(task) = task {
-                return lane.kit.take().map(|kit| Job::Lane { lane: index, kit, task });
+                return self.start(index, task);
             }
         }
         while let Some((track, from)) = self.raw.pop_front().filter(|_| !self.is_stopping) {
@@ -208,82 +256,21 @@ impl Schedule {
         None
     }
 
-    pub(super) fn finish(&mut self, outcome: Outcome, now: Instant) {
-        match outcome {
-            Outcome::Prepared { track, batch, result } => {
-                let entry = self.tracks[track].entry_mut(batch.from());
-                let is_awaited = |entry: &&mut Entry| {
-                    matches!(entry.state, State::Preparing) && entry.batch.to() == batch.to()
-                };
-                if let Some(entry) = entry.filter(is_awaited) {
-                    entry.state = result.map_or_else(State::Failed, State::Ready);
-                    self.judge_front(track, now);
-                }
+    /// The node's clock moves before the commit, as its handler may append, or tell a thread that does.
+    fn start(&mut self, lane: usize, task: Task) -> Option<Job> {
+        let mut kit = self.lanes[lane].kit.take()?;
+        if let Task::Commit | Task::Park(_) | Task::Restore = task {
+            let changes = &mut kit.changes;
+            if self.lanes[lane].retire_at.is_some() {
+                changes.retired.clone_from(&self.retired);
             }
-            Outcome::Done { lane, mut kit, task, result } => {
-                match (task, result) {
-                    (_, Ok(Some(checkpoint))) => self.loaded(lane, &checkpoint, now),
-                    (Task::Sync, Ok(None)) => self.synced(lane),
-                    (task, Ok(None)) => self.committed(&mut kit, &task, now),
-                    (task, Err(fault)) => self.failed(lane, &mut kit, task, fault, now),
-                }
-                kit.advances.clear();
-                self.lanes[lane].kit = Some(kit);
-            }
-            Outcome::Closed { lane } => {
-                let lane = &mut self.lanes[lane];
-                lane.is_closed = true;
-                if !lane.unsynced.is_empty() {
-                    self.last_fault = Some(
-                        lane.stall
-                            .take()
-                            .unwrap_or_else(|| "a commit failed just before the stop".into()),
-                    );
-                }
-                self.urgency = Urgency::Now;
+            if let Some(clock) = &self.rules.node_clock {
+                let advances =
+                    changes.advances.iter().map(|advance| (&advance.producer, advance.to));
+                clock.merge(&self.rules.consumer, advances.chain(changes.inherited.iter()));
             }
         }
-    }
-
-    fn committed(&mut self, kit: &mut Kit, task: &Task, now: Instant) {
-        let mut entries = kit.entries.drain(..).peekable();
-        while let Some(Entry { batch, track: index, charge, .. }) = entries.next() {
-            self.tracks[index].release(charge);
-            if entries.peek().is_some_and(|next| next.track == index) {
-                continue;
-            }
-            if let Task::Park(_) = task {
-                self.events.emit(Event::Parked {
-                    consumer: self.rules.consumer.to_string(),
-                    producer: batch.producer().into(),
-                    first: batch.from().seq.plus(1),
-                    last: batch.to().seq,
-                });
-            }
-            self.tracks[index].recover();
-            self.progress(index, |progress| progress.committed = batch.to());
-            self.owe_sync(index, now);
-            self.judge_front(index, now);
-            self.meet_doom(index);
-        }
-    }
-
-    fn owe_sync(&mut self, index: usize, now: Instant) {
-        let track = &mut self.tracks[index];
-        if !mem::replace(&mut track.is_unsynced, true) {
-            let lane = &mut self.lanes[track.lane];
-            lane.unsynced.push(index);
-            lane.sync_at.get_or_insert(now + SYNC_LAG);
-        }
-    }
-
-    fn synced(&mut self, lane: usize) {
-        (self.lanes[lane].sync_at, self.lanes[lane].backoff) = Default::default();
-        self.set_lane_stall(lane, None);
-        while let Some(track) = self.lanes[lane].unsynced.pop() {
-            self.tracks[track].is_unsynced = false;
-            self.progress(track, |progress| progress.durable = progress.committed);
-        }
+        Some(Job::Lane { lane, kit, task })
     }
 
     /// Whether a worker that is idle might find something to do, or a timer to watch.

@@ -8,9 +8,9 @@ use std::time::Instant;
 
 use slab::Slab;
 
+use super::serving::Body;
 use crate::node::network::{LinkKey, Readiness, Socket};
 use crate::protocol::{Decoder, LinkError, Outbox, Session};
-use crate::ring::Lease;
 use crate::wire::Message;
 
 /// How a link came to be.
@@ -47,7 +47,7 @@ pub(super) struct Link {
     pub phase: Phase,
     pub session: Session,
     pub decoder: Decoder,
-    pub outbox: Outbox<Lease>,
+    pub outbox: Outbox<Body>,
     pub is_writable: bool,
     pub has_hung_up: bool,
     /// Why a write failed. The link ends once what the peer had sent has been read.

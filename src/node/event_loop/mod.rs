@@ -74,7 +74,7 @@ impl Loop {
         let events = membership.events();
         Self {
             dialers: Dialers::new(settings.identity.timeout, membership.rng(), events.clone()),
-            serving: Serving::new(events.clone()),
+            serving: Serving::new(events.clone(), membership.host().clone()),
             taking: Taking::new(events.clone()),
             settings,
             network,
@@ -153,7 +153,10 @@ impl Loop {
     fn obey(&mut self, command: Command, now: Now) {
         match command {
             Command::Write(key) => self.links.want_write(key),
-            Command::RemoveProducer { name, _done } => self.serving.remove(&name, &mut self.links),
+            Command::RemoveProducer { name, _done } => {
+                self.taking.origins.remove(&name);
+                self.serving.remove(&name, &mut self.links);
+            }
             Command::Shutdown => self.shut_down(now),
             _ if self.life != Life::Running => {}
             Command::Connect(address) => {
@@ -182,6 +185,7 @@ impl Loop {
                 self.sweep_by(now.instant);
             }
             Command::AddProducer(log) => {
+                self.taking.origins.extend((!log.is_copy).then(|| log.producer.clone()));
                 self.serving.add(log, &mut self.links);
                 self.link_locally(now);
             }

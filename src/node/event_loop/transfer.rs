@@ -83,7 +83,7 @@ impl Loop {
     }
 
     /// Whether a frame is worth the memory for its body.
-    fn wants(&self, key: LinkKey, header: &FrameHeader) -> Result<bool, LinkError> {
+    fn wants(&mut self, key: LinkKey, header: &FrameHeader) -> Result<bool, LinkError> {
         match (self.links[key].phase, header.kind()) {
             (Phase::Leaving(_), _) => Ok(false),
             (Phase::Greeting, Some(FrameKind::Control)) if header.body_len() <= MAX_GREETING => {
@@ -149,8 +149,9 @@ impl Loop {
             Message::Offer { producer } => self.taking.handle_offer(key, producer, links)?,
             Message::Withdraw { producer } => self.taking.handle_withdraw(key, &producer, links),
             Message::End { stream, ending } => {
-                self.taking.handle_end(key, stream, ending, now.instant)
+                self.taking.handle_end(key, stream, ending, links, now.instant)
             }
+            Message::Ahead { stream } => self.taking.handle_ahead(key, stream, links),
             Message::Ask { stream, asked } => self.taking.handle_ask(key, stream, asked),
             Message::Subscribe { stream, subscribe } => {
                 if let Some(rival) = self.serving.handle_subscribe(key, stream, subscribe, links)? {

@@ -1,4 +1,5 @@
 mod rig;
+mod volume;
 
 use std::time::Instant;
 
@@ -6,6 +7,7 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 
 use self::rig::{CAPACITY, Rig};
+pub use self::volume::Volume;
 use super::header::RECORDS_AT;
 use super::*;
 use crate::wire::record::Kind;
@@ -113,7 +115,7 @@ fn a_bad_record_below_the_synced_mark_is_damage_and_not_a_torn_end() {
     let mut rig = Rig::new(Cursor::default());
     (0..10).for_each(|_| assert!(rig.append(84)));
     rig.syncer.flush(Instant::now()).unwrap();
-    rig.platter.0.lock().durable[RECORDS_AT as usize + 48 + 350] ^= 1;
+    rig.volume.platter.0.lock().durable.write_at(b"damage", RECORDS_AT + 48 + 350).unwrap();
     let outcome = rig.cut_power(|| false);
     assert!(
         matches!(outcome, Err(RingError::Damaged { first: Seq(4), last: Seq(10), .. })),
@@ -126,11 +128,11 @@ fn a_failed_sync_ends_the_use_of_the_ring_until_it_is_reopened() {
     let mut rig = Rig::new(Cursor::default());
     rig.drain();
     assert!(rig.append(10));
-    rig.platter.0.lock().fails_syncs = true;
+    rig.volume.platter.0.lock().fails_syncs = true;
     assert!(matches!(rig.syncer.step(Instant::now()), Err(Stopped::SyncFailed(_))));
-    rig.platter.0.lock().fails_syncs = false;
+    rig.volume.platter.0.lock().fails_syncs = false;
     assert!(!rig.syncer.step(Instant::now()).unwrap() && !rig.deliver(CAPACITY));
-    let refused = rig.writer.append(Kind::Plain, 0, None, |_| Ok((0, 1)));
+    let refused = rig.writer.append(Kind::Plain, &[], 0, None, |_| Ok((0, 1)));
     assert!(matches!(refused, Err(AppendError::Stopped(Stopped::SyncFailed(_)))));
     rig.crash().unwrap();
     rig.drain();
@@ -140,8 +142,11 @@ fn a_failed_sync_ends_the_use_of_the_ring_until_it_is_reopened() {
 #[test]
 fn a_registration_counts_as_stored_only_after_a_sync() {
     let mut rig = Rig::new(Cursor::default());
-    let (_, revision) =
-        rig.writer.log.register(&Name::new("new").unwrap(), Default::default()).unwrap();
+    let revision = rig
+        .writer
+        .log
+        .enrol(&Name::new("new").unwrap(), Default::default(), Default::default())
+        .unwrap();
     assert!(!rig.writer.log.has_stored(revision));
     rig.sync();
     assert!(rig.writer.log.has_stored(revision));

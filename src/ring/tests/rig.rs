@@ -1,74 +1,21 @@
 //! A ring on a disk that loses power on demand, with one consumer and a model of both.
 
-use std::fs::File;
-use std::io;
 use std::os::unix::fs::FileExt;
-use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
-
+use super::volume::{SECTOR, Volume};
 use crate::doorbell::Doorbell;
 use crate::protocol::resume;
-use crate::ring::disk::Disk;
-use crate::ring::header::{Header, RECORDS_AT};
-use crate::ring::map::Mapping;
-use crate::ring::{AppendError, Cursor, Ring, RingError, Syncer, Writer};
+use crate::ring::{AppendError, Cursor, RingError, Syncer, Writer};
 use crate::time::Now;
 use crate::wire::record::{Kind, Records, intact_prefix};
 use crate::wire::{Name, Ops, Position, Progress, Report};
 
 pub const CAPACITY: usize = 8192;
-const SECTOR: usize = 512;
-
-#[derive(Clone)]
-pub struct Platter(pub Arc<Mutex<Surface>>);
-
-pub struct Surface {
-    pub durable: Vec<u8>,
-    unsynced: Vec<(usize, Vec<u8>)>,
-    pub fails_syncs: bool,
-}
-
-impl Disk for Platter {
-    fn read_at(&self, buf: &mut [u8], offset: u64) -> io::Result<()> {
-        let (surface, start) = (self.0.lock(), offset as usize);
-        buf.copy_from_slice(&surface.durable[start..start + buf.len()]);
-        for (at, bytes) in &surface.unsynced {
-            let overlap = start.max(*at)..(start + buf.len()).min(at + bytes.len());
-            overlap.for_each(|index| buf[index - start] = bytes[index - at]);
-        }
-        Ok(())
-    }
-
-    fn write_at(&self, bytes: &[u8], offset: u64) -> io::Result<()> {
-        let sectors = (offset as usize..).step_by(SECTOR).zip(bytes.chunks(SECTOR).map(Vec::from));
-        self.0.lock().unsynced.extend(sectors);
-        Ok(())
-    }
-
-    fn sync(&self) -> io::Result<()> {
-        if self.0.lock().fails_syncs {
-            return Err(io::Error::other("the disk is on fire"));
-        }
-        self.settle(|| true);
-        Ok(())
-    }
-}
-
-impl Platter {
-    fn settle(&self, mut is_kept: impl FnMut() -> bool) {
-        let Surface { durable, unsynced, .. } = &mut *self.0.lock();
-        for (at, bytes) in unsynced.drain(..).filter(|_| is_kept()) {
-            durable[at..at + bytes.len()].copy_from_slice(&bytes);
-        }
-    }
-}
 
 pub struct Rig {
-    pub platter: Platter,
-    mapped: File,
+    pub volume: Volume,
     /// The mapped file as it was at the last opening.
     written_back: Vec<u8>,
     pub writer: Writer,
@@ -83,11 +30,11 @@ fn consumer() -> Name {
     Name::new("c").unwrap()
 }
 
-fn open(platter: &Platter, mapped: &File) -> Result<(Writer, Syncer), RingError> {
-    let mapping = Mapping::file(mapped.try_clone().unwrap(), CAPACITY).unwrap();
-    let ring = Ring::recover(Path::new("ring"), mapping, Box::new(platter.clone()))?;
+fn open(volume: &Volume) -> Result<(Writer, Syncer), RingError> {
+    let ring = volume.open()?;
     let (writer, syncer) = ring.start(
         Name::new("p").unwrap(),
+        false,
         Arc::new(Doorbell::new(|| ())),
         Doorbell::new(|| ()),
         Now::read(),
@@ -98,20 +45,10 @@ fn open(platter: &Platter, mapped: &File) -> Result<(Writer, Syncer), RingError>
 impl Rig {
     /// An empty ring whose counters stand at `tail`.
     pub fn new(tail: Cursor) -> Self {
-        let surface = Surface {
-            durable: vec![0; RECORDS_AT as usize + CAPACITY],
-            unsynced: Vec::new(),
-            fails_syncs: false,
-        };
-        let (platter, mapped) =
-            (Platter(Arc::new(Mutex::new(surface))), tempfile::tempfile().unwrap());
-        mapped.set_len(CAPACITY as u64).unwrap();
-        Header { tail, synced: tail, ..Header::default() }.write(&platter).unwrap();
-        platter.sync().unwrap();
-        let (writer, syncer) = open(&platter, &mapped).unwrap();
+        let volume = Volume::new(CAPACITY, tail);
+        let (writer, syncer) = open(&volume).unwrap();
         let mut rig = Self {
-            platter,
-            mapped,
+            volume,
             written_back: vec![0; CAPACITY],
             writer,
             syncer,
@@ -127,14 +64,22 @@ impl Rig {
         self.syncer.flush(Instant::now()).unwrap();
         let log = &self.writer.log;
         assert_eq!(resume::judge(&log.history(), self.cursor.position), Ok(()));
-        self.cursor = log.register(&consumer(), Progress::at(self.cursor.position)).unwrap().0;
+        self.cursor = log
+            .register(
+                &consumer(),
+                Progress::at(self.cursor.position),
+                Default::default(),
+                Default::default(),
+            )
+            .unwrap()
+            .0;
     }
 
     /// Returns whether there was room.
     pub fn append(&mut self, len: usize) -> bool {
         let mut payload = vec![0; len];
         fastrand::Rng::with_seed(self.model.len() as u64).fill(&mut payload);
-        let outcome = self.writer.append(Kind::Plain, len, Some(Duration::ZERO), |body| {
+        let outcome = self.writer.append(Kind::Plain, &[], len, Some(Duration::ZERO), |body| {
             body.copy_from_slice(&payload);
             Ok((len, 1))
         });
@@ -157,7 +102,8 @@ impl Rig {
         let Some(span) = self.writer.log.span(&mut self.cursor, max_len).unwrap() else {
             return false;
         };
-        assert_eq!(intact_prefix(&span.records, span.from), (span.records.len(), span.to.position));
+        let (len, position, _) = intact_prefix(&span.records, span.from);
+        assert_eq!((len, position), (span.records.len(), span.to.position));
         for op in Ops::new("p", Records::new(&span.records, span.from)) {
             assert_eq!(op.payload(), self.model[(op.seq().0 - self.start.seq.0 - 1) as usize]);
         }
@@ -179,8 +125,8 @@ impl Rig {
 
     /// The process dies, and the ring is opened again.
     pub fn crash(&mut self) -> Result<(), RingError> {
-        self.mapped.read_exact_at(&mut self.written_back, 0).unwrap();
-        (self.writer, self.syncer) = open(&self.platter, &self.mapped)?;
+        self.volume.mapped.read_exact_at(&mut self.written_back, 0).unwrap();
+        (self.writer, self.syncer) = open(&self.volume)?;
         self.resume();
         Ok(())
     }
@@ -188,14 +134,14 @@ impl Rig {
     /// The power fails during a sync. Each sector not yet synced, in either file, is old or new.
     pub fn cut_power(&mut self, mut is_kept: impl FnMut() -> bool) -> Result<(), RingError> {
         let synced = self.writer.log.lock().synced.position.seq;
-        self.platter.0.lock().fails_syncs = true;
+        self.volume.platter.0.lock().fails_syncs = true;
         let _ = self.syncer.step(Instant::now());
-        self.platter.0.lock().fails_syncs = false;
-        self.platter.settle(&mut is_kept);
+        self.volume.platter.0.lock().fails_syncs = false;
+        self.volume.platter.settle(&mut is_kept);
         for (at, old) in
             (0..).step_by(SECTOR).zip(self.written_back.chunks(SECTOR)).filter(|_| !is_kept())
         {
-            self.mapped.write_all_at(old, at).unwrap();
+            self.volume.mapped.write_all_at(old, at).unwrap();
         }
         self.crash()?;
         assert!(self.writer.seq() >= synced, "a synced op is lost");

@@ -159,7 +159,8 @@ fn consume(
     dir: Option<PathBuf>,
     post: &mut Post,
 ) -> anyhow::Result<()> {
-    let results = post.node.producer(&format!("result-{number}"), Ring::memory(MIB)?)?;
+    let mut results = post.node.producer(&format!("result-{number}"), Ring::memory(MIB)?)?;
+    results.depends_on(oncewire::DependsOn::Nothing)?;
     let mut judge = Judge {
         checker,
         results,

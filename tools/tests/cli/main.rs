@@ -2,5 +2,6 @@
 
 mod kills;
 mod load;
+mod relays;
 mod send_recv;
 mod support;

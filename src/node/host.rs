@@ -1,0 +1,55 @@
+//! What a node needs of its host besides a network: threads, and the directories of a relay.
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::thread::{self, JoinHandle};
+
+use crossbeam_utils::sync::Parker;
+
+use crate::consume::{Scheduler, pool};
+use crate::ring::{Ring, RingError, Syncer};
+
+/// The simulator keeps what it is handed, and steps that itself.
+pub(crate) trait Host: Send + Sync {
+    /// Steps the syncer until its ring stops. `parker` is the one that its bell wakes.
+    fn run_syncer(&self, syncer: Syncer, parker: Parker) -> io::Result<Option<JoinHandle<()>>>;
+
+    /// Runs the consumer's jobs, as many at once as there are parkers.
+    fn run_workers(&self, scheduler: &Arc<Scheduler>, parkers: Vec<Parker>) -> io::Result<()>;
+
+    /// Runs something that may block.
+    fn run_aside(&self, work: Box<dyn FnOnce() + Send>) -> io::Result<()>;
+
+    fn open_ring(&self, dir: &Path, capacity: u64) -> Result<Ring, RingError>;
+
+    /// The directories in `dir`, which is made if it is missing.
+    fn list(&self, dir: &Path) -> io::Result<Vec<PathBuf>>;
+}
+
+pub(super) struct System;
+
+impl Host for System {
+    fn run_syncer(&self, syncer: Syncer, parker: Parker) -> io::Result<Option<JoinHandle<()>>> {
+        syncer.spawn(parker).map(Some)
+    }
+
+    fn run_workers(&self, scheduler: &Arc<Scheduler>, parkers: Vec<Parker>) -> io::Result<()> {
+        pool::spawn(scheduler, parkers)
+    }
+
+    fn run_aside(&self, work: Box<dyn FnOnce() + Send>) -> io::Result<()> {
+        thread::Builder::new().name("oncewire-aside".into()).spawn(work).map(drop)
+    }
+
+    fn open_ring(&self, dir: &Path, capacity: u64) -> Result<Ring, RingError> {
+        Ring::open(dir, capacity)
+    }
+
+    fn list(&self, dir: &Path) -> io::Result<Vec<PathBuf>> {
+        crate::ring::create_dir(dir)?;
+        let paths: io::Result<Vec<_>> =
+            std::fs::read_dir(dir)?.map(|entry| Ok(entry?.path())).collect();
+        Ok(paths?.into_iter().filter(|path| path.is_dir()).collect())
+    }
+}

@@ -1,0 +1,146 @@
+//! Finds where a subscription begins, and registers its consumer.
+
+use super::index::Cursor;
+use super::log::{Log, State};
+use super::registry::RegistryFull;
+use crate::wire::record::intact_prefix;
+use crate::wire::{
+    Cause, Clock, History, Name, Position, Progress, Retention, Seq, Start, wall_us,
+};
+
+/// Why a consumer cannot be served.
+#[derive(Debug)]
+pub(crate) enum Refusal {
+    Halt(Cause),
+    /// The holder has not got that far yet.
+    Behind,
+    RegistryFull,
+}
+
+impl Log {
+    pub fn history(&self) -> History {
+        let state = self.lock();
+        let published = self.map.head();
+        let reached = state.index.walk(&self.map, state.index.tail, |_, _| true);
+        // Damage hides the head, and must not make a consumer seem to be ahead of it.
+        let seq = if reached.offset < published { Seq(u64::MAX) } else { reached.position.seq };
+        let head = Position { seq, ..reached.position };
+        History {
+            birth: state.birth,
+            base: state.index.base(),
+            openings: state.openings.clone(),
+            // The last epoch record may still be waiting for room.
+            head: state.openings.last().map_or(head, |opening| head.max(opening.start())),
+        }
+    }
+
+    /// The position of the last record that may be sent.
+    pub fn last_released(&self) -> Position {
+        self.seek(&self.lock(), |_, _| true).position
+    }
+
+    /// The last released boundary that `step` agrees to reach.
+    fn seek(&self, state: &State, step: impl Fn(Cursor, Cursor) -> bool) -> Cursor {
+        let (released, base) = (self.released(), state.index.base());
+        state.index.walk(&self.map, state.index.tail, |from, to| {
+            to.position <= base || to.offset <= released && step(from, to)
+        })
+    }
+
+    /// The boundary at a position that lies on the history.
+    fn cursor_at(&self, state: &State, position: Position) -> Result<Cursor, Cause> {
+        let base = state.index.base();
+        if position < base {
+            return Err(Cause::Gap { position, base });
+        }
+        let cursor = state.index.walk(&self.map, state.index.tail, |_, to| to.position <= position);
+        if cursor.position == position {
+            return Ok(cursor);
+        }
+        let common = cursor.position.seq;
+        Err(match state.index.span(&self.map, &mut { cursor }, self.map.head(), 0) {
+            Ok(Some(span)) if intact_prefix(&span.records, span.from).0 > 0 => {
+                Cause::Fork { position, common }
+            }
+            _ => Cause::Damage { first: common.plus(1) },
+        })
+    }
+
+    /// The last boundary before op `seq + 1`, or before the group that holds it.
+    fn cursor_after(&self, state: &State, seq: Seq) -> Result<Cursor, Refusal> {
+        let (base, cursor) = (state.index.base(), self.seek(state, |_, to| to.position.seq <= seq));
+        if base.seq > seq {
+            Err(Refusal::Halt(Cause::Gap { position: Position { seq, ..Position::START }, base }))
+        } else if self.seek(state, |_, _| true).position.seq < seq {
+            Err(Refusal::Behind)
+        } else {
+            Ok(cursor)
+        }
+    }
+
+    /// Where to go on after a snapshot of the ops up to `seq`.
+    pub fn after_snapshot(&self, seq: Seq) -> Result<Cursor, Refusal> {
+        self.cursor_after(&self.lock(), seq)
+    }
+
+    /// Registers a consumer, and finds where to send from: its received position, which must be on
+    /// the history, or what `start` names if it has none.
+    ///
+    /// Nothing may be sent to it until [`Self::has_stored`] says so of the revision returned.
+    pub fn register(
+        &self,
+        consumer: &Name,
+        progress: Progress,
+        start: Start,
+        retention: Retention,
+    ) -> Result<(Cursor, u64), Refusal> {
+        let mut state = self.lock();
+        let cursor = match start {
+            _ if progress.received != Position::START => {
+                self.cursor_at(&state, progress.received).map_err(Refusal::Halt)?
+            }
+            Start::First => self.cursor_at(&state, Position::START).map_err(Refusal::Halt)?,
+            Start::Earliest => self.seek(&state, |_, _| false),
+            Start::Latest => self.seek(&state, |_, _| true),
+            Start::Seq(seq) => self.cursor_after(&state, Seq(seq.0.saturating_sub(1)))?,
+            Start::Time(time) => self.seek(&state, |from, _| {
+                state.index.appended_us(&self.map, from).is_some_and(|us| us < wall_us(time))
+            }),
+        };
+        state
+            .registry
+            .subscribe(consumer, progress, retention)
+            .map_err(|RegistryFull| Refusal::RegistryFull)?;
+        let revision = state.registry.revision;
+        drop(state);
+        self.progressed();
+        Ok((cursor, revision))
+    }
+
+    /// Registers a consumer that is not sent ops now. Returns the revision, as `register` does.
+    pub fn enrol(
+        &self,
+        consumer: &Name,
+        progress: Progress,
+        retention: Retention,
+    ) -> Result<u64, Refusal> {
+        let mut state = self.lock();
+        state
+            .registry
+            .subscribe(consumer, progress, retention)
+            .map_err(|RegistryFull| Refusal::RegistryFull)?;
+        let revision = state.registry.revision;
+        drop(state);
+        self.progressed();
+        Ok(revision)
+    }
+
+    /// Everything that the ops before `cursor` depend on, unless the tail has passed it.
+    pub fn clock_at(&self, cursor: Cursor) -> Result<Clock, Cause> {
+        let index = &self.lock().index;
+        if cursor.position < index.base() {
+            return Err(Cause::Gap { position: cursor.position, base: index.base() });
+        }
+        Ok(index.clock_at(&self.map, cursor.offset))
+    }
+}
