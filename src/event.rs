@@ -87,6 +87,14 @@ pub enum Event {
         /// The producer's name.
         producer: String,
     },
+    /// A relay's copy has been full for over a second, so it takes no more of that producer.
+    #[non_exhaustive]
+    CopyFull {
+        /// The producer's name.
+        producer: String,
+        /// The consumers that it waits for; none if no consumer has come yet.
+        consumers: Vec<String>,
+    },
     /// A consumer has set aside a record that kept failing.
     #[non_exhaustive]
     Parked {
@@ -127,6 +135,13 @@ impl fmt::Display for Event {
             Self::Evicted { consumer, producer } => {
                 write!(f, "the full ring of {producer:?} has evicted consumer {consumer:?}")
             }
+            Self::CopyFull { producer, consumers } if consumers.is_empty() => {
+                write!(f, "the copy of {producer:?} is full, and waits for its first consumer")
+            }
+            Self::CopyFull { producer, consumers } => write!(
+                f,
+                "the copy of {producer:?} is full, and waits for {consumers:?}: run them, or forget them"
+            ),
             Self::Parked { consumer, producer, first, last } => {
                 write!(f, "consumer {consumer:?} parked ops {first} to {last} of {producer:?}")
             }

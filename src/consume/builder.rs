@@ -15,7 +15,7 @@ use crate::error::Error;
 use crate::node::Membership;
 use crate::protocol::Patterns;
 use crate::time::Now;
-use crate::wire::{Filter, Name, Retention, Start, Terms};
+use crate::wire::{Filter, Name, Retention, Start, Terms, wall_us};
 
 const MAX_WINDOW: usize = 1 << 30;
 const MAX_WORKERS: usize = 1024;
@@ -205,6 +205,7 @@ impl<T: 'static> ConsumerBuilder<T> {
             consumer: name.clone(),
             patterns: patterns.clone(),
             node_clock: (!is_relay).then(|| membership.clock().clone()),
+            start: settings.terms.start,
             window: settings.window,
             prepares: prepare.is_some(),
             on_failure: settings.on_failure,
@@ -244,6 +245,11 @@ impl Settings {
         in_range("a consumer's window", self.window, MAX_WINDOW)?;
         in_range("the number of workers", self.workers.unwrap_or(1), MAX_WORKERS)?;
         in_range("the number of attempts", self.attempts as usize, u32::MAX as usize)?;
+        if matches!(self.terms.start, Start::Time(time) if wall_us(time) > Now::read().wall_us) {
+            return Err(Error::Setting(
+                "the time to start at has not come yet: choose a past one, or the latest op".into(),
+            ));
+        }
         if !self.terms.filter.is_usable() {
             return Err(Error::Setting(
                 "a filter must leave at least one slot, and take at most 16 KiB".into(),

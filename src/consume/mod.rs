@@ -6,6 +6,7 @@
 mod batch;
 mod builder;
 mod checkpoint;
+mod copies;
 mod file;
 mod group;
 mod handle;

@@ -1,25 +1,22 @@
 //! A relay: a consumer whose sink is a ring for each producer, which its node serves onward.
 
-use std::collections::BTreeMap;
 use std::fmt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
+use super::Consumer;
 use super::builder::ConsumerBuilder;
-use super::group::Changes;
-use super::job::{AnySink, Kit, Task};
-use super::track::{Entry, State};
-use super::{Checkpoint, Consumer, Fault};
+use super::copies::{Copies, Setup};
+use super::job::Kit;
 use crate::error::Error;
 use crate::node::Membership;
-use crate::ring::{AppendError, Copier, Ring, Stopped};
-use crate::wire::{Name, Retention, Start, check_name};
-
-type Setup = Box<dyn Fn(&str, &mut Ring) + Send>;
+use crate::ring::Ring;
+use crate::wire::{Retention, Start, check_name};
 
 /// A relay that is being set up, from [`Node::relay`](crate::Node::relay).
 #[must_use = "a relay does nothing until it is run"]
 pub struct RelayBuilder {
     membership: Membership,
+    name: String,
     consumer: ConsumerBuilder,
     expected: Vec<String>,
     setup: Setup,
@@ -28,7 +25,13 @@ pub struct RelayBuilder {
 impl RelayBuilder {
     pub(crate) fn new(membership: Membership, name: &str) -> Self {
         let consumer = ConsumerBuilder::new(membership.clone(), name).start(Start::Earliest);
-        Self { membership, consumer, expected: Vec::new(), setup: Box::new(|_, _| ()) }
+        Self {
+            membership,
+            name: name.into(),
+            consumer,
+            expected: Vec::new(),
+            setup: Box::new(|_, _| ()),
+        }
     }
 
     /// Copies only the producers that match, as [`ConsumerBuilder::from`] does.
@@ -69,128 +72,18 @@ impl RelayBuilder {
     /// # Errors
     /// If a copy cannot be opened, or a name or a setting is not valid.
     pub fn run(self, dir: impl AsRef<Path>, capacity: u64) -> Result<Consumer, Error> {
-        let Self { membership, consumer, expected, setup } = self;
+        let Self { membership, name, consumer, expected, setup } = self;
         expected.iter().try_for_each(|name| check_name(name))?;
+        if expected.contains(&name) {
+            return Err(Error::Setting(format!(
+                "relay {name:?} cannot expect itself: name the consumers behind it"
+            )));
+        }
         crate::ring::checked(capacity)?;
-        let mut copies = Copies {
-            membership,
-            dir: dir.as_ref().into(),
-            capacity,
-            expected,
-            setup,
-            copiers: BTreeMap::new(),
-        };
-        consumer.start_with(true, move |filter| {
-            let dirs = copies.membership.host().list(&copies.dir);
-            let dirs = dirs.map_err(|error| {
-                Error::Sink(format!("cannot keep copies in {:?}: {error}", copies.dir).into())
-            })?;
-            for dir in dirs.iter().filter(|dir| {
-                dir.file_name()
-                    .is_some_and(|name| name.as_encoded_bytes().starts_with(PREFIX.as_bytes()))
-            }) {
-                let ring = copies.membership.host().open_ring(dir, capacity)?;
-                // One with no producer was made just before a crash, and is opened again when needed.
-                if let Some(producer) = ring.producer().cloned() {
-                    copies.serve(producer, ring)?;
-                }
-            }
+        consumer.start_with(true, |filter| {
+            let copies = Copies::open(membership, dir.as_ref(), capacity, expected, setup)?;
             Ok((copies.heads(), vec![Kit::with(Box::new(copies), filter)]))
         })
-    }
-}
-
-const PREFIX: &str = "copy-";
-
-struct Copies {
-    membership: Membership,
-    dir: PathBuf,
-    capacity: u64,
-    expected: Vec<String>,
-    setup: Setup,
-    copiers: BTreeMap<Name, Copier>,
-}
-
-impl Copies {
-    fn serve(&mut self, producer: Name, mut ring: Ring) -> Result<(), Error> {
-        self.expected.iter().try_for_each(|consumer| ring.expect_consumer(consumer))?;
-        (self.setup)(&producer, &mut ring);
-        let writer = self.membership.add_producer(producer.clone(), ring, true)?;
-        self.copiers.insert(producer, Copier::new(writer));
-        Ok(())
-    }
-
-    fn copier(&mut self, producer: &Name) -> Result<&mut Copier, Error> {
-        if !self.copiers.contains_key(producer) {
-            // A peer chose the name, so it never becomes a path.
-            let dir = self
-                .dir
-                .join(format!("{PREFIX}{:032x}", xxhash_rust::xxh3::xxh3_128(producer.as_bytes())));
-            self.serve(producer.clone(), self.membership.host().open_ring(&dir, self.capacity)?)?;
-        }
-        Ok(self.copiers.get_mut(producer).expect("it has just been opened"))
-    }
-
-    fn heads(&self) -> Checkpoint {
-        let mut heads = Checkpoint::default();
-        for (producer, copier) in &self.copiers {
-            heads.positions.raise(producer, copier.head());
-        }
-        heads
-    }
-
-    /// An entry for which a ring has no room is deferred, so that other producers go on.
-    fn copy(&mut self, entries: &mut [Entry]) -> Result<(), Fault> {
-        let mut full = Vec::new();
-        for entry in entries {
-            if !full.contains(&entry.track) {
-                let copier = self.copier(entry.batch.name())?;
-                match copier.copy(entry.batch.records()) {
-                    Err(AppendError::Full) => {
-                        // What did fit must be reported, or relays in a cycle would wait for each other.
-                        entry.batch.drop_through(copier.head());
-                        full.push(entry.track);
-                    }
-                    outcome => outcome?,
-                }
-            }
-            if full.contains(&entry.track) {
-                entry.state = State::Deferred;
-            }
-        }
-        Ok(())
-    }
-
-    fn synced(&self) -> Result<Checkpoint, Stopped> {
-        let mut synced = Checkpoint::default();
-        for (producer, copier) in &self.copiers {
-            let state = copier.log().lock();
-            state
-                .stopped
-                .clone()
-                .filter(|reason| matches!(reason, Stopped::SyncFailed(_)))
-                .map_or(Ok(()), Err)?;
-            synced.positions.raise(producer, state.synced.position);
-        }
-        Ok(synced)
-    }
-}
-
-impl AnySink for Copies {
-    fn perform(
-        &mut self,
-        task: &Task,
-        entries: &mut [Entry],
-        changes: &Changes,
-    ) -> Result<Option<Checkpoint>, Fault> {
-        for producer in &changes.retired {
-            self.copiers.values_mut().for_each(|copier| copier.retire(producer));
-        }
-        match task {
-            Task::Load => Ok(Some(self.heads())),
-            Task::Sync => Ok(Some(self.synced()?)),
-            _ => self.copy(entries).map(|()| None),
-        }
     }
 }
 

@@ -1,5 +1,6 @@
 //! What a node needs of its host besides a network: threads, and the directories of a relay.
 
+use std::fs::{File, TryLockError};
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -23,8 +24,8 @@ pub(crate) trait Host: Send + Sync {
 
     fn open_ring(&self, dir: &Path, capacity: u64) -> Result<Ring, RingError>;
 
-    /// The directories in `dir`, which is made if it is missing.
-    fn list(&self, dir: &Path) -> io::Result<Vec<PathBuf>>;
+    /// Locks `dir`, which is made if it is missing, and lists the directories in it.
+    fn claim(&self, dir: &Path) -> io::Result<(Option<File>, Vec<PathBuf>)>;
 }
 
 pub(super) struct System;
@@ -46,10 +47,17 @@ impl Host for System {
         Ring::open(dir, capacity)
     }
 
-    fn list(&self, dir: &Path) -> io::Result<Vec<PathBuf>> {
+    fn claim(&self, dir: &Path) -> io::Result<(Option<File>, Vec<PathBuf>)> {
         crate::ring::create_dir(dir)?;
+        let locked = File::open(dir)?;
+        locked.try_lock().map_err(|error| match error {
+            TryLockError::WouldBlock => io::Error::other(
+                "it is in use: stop the relay that has it, or choose another directory",
+            ),
+            TryLockError::Error(error) => error,
+        })?;
         let paths: io::Result<Vec<_>> =
             std::fs::read_dir(dir)?.map(|entry| Ok(entry?.path())).collect();
-        Ok(paths?.into_iter().filter(|path| path.is_dir()).collect())
+        Ok((Some(locked), paths?.into_iter().filter(|path| path.is_dir()).collect()))
     }
 }

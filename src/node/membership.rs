@@ -137,7 +137,11 @@ impl Membership {
     pub fn add_producer(&self, name: Name, ring: Ring, is_copy: bool) -> Result<Writer, Error> {
         let mut members = self.0.members.lock();
         let producers = &mut members.as_mut().ok_or(Error::Closed)?.producers;
-        vacancy(producers, "producer", &name, MAX_PRODUCERS)?;
+        // A relay here may have fetched the node's own ops back from a peer.
+        let displaces = !is_copy && producers.get(&name).is_some_and(|open| open.log.is_copy);
+        if !displaces {
+            vacancy(producers, "producer", &name, MAX_PRODUCERS)?;
+        }
         let (parker, now) = (Parker::new(), Now::read());
         let unparker = parker.unparker().clone();
         let syncer_bell = Doorbell::new(move || unparker.unpark());
@@ -148,8 +152,12 @@ impl Membership {
         self.0.clock.retired().iter().for_each(|retired| writer.log.retire(retired));
         let syncer =
             syncer.map(|syncer| self.0.host.run_syncer(syncer, parker)).transpose()?.flatten();
-        producers.insert(name, OpenRing { log: writer.log.clone(), syncer });
+        drop(producers.insert(name, OpenRing { log: writer.log.clone(), syncer }));
         self.send(Command::AddProducer(writer.log.clone())).map(|()| writer)
+    }
+
+    pub fn has_producer(&self, name: &str) -> bool {
+        self.0.members.lock().as_ref().is_some_and(|members| members.producers.contains_key(name))
     }
 
     pub fn remove_producer(&self, log: &Log) {

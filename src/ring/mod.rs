@@ -22,12 +22,13 @@ mod writer;
 
 use std::fmt;
 use std::io::Read;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
+use xxhash_rust::xxh3::xxh3_128;
 
 pub(crate) use self::copier::Copier;
 pub(crate) use self::dir::create_dir;
@@ -55,6 +56,7 @@ use crate::wire::{Asked, Name, Opening, Position, Retention, Seq};
 pub(crate) type Snapshots =
     Arc<dyn Fn() -> Result<(Seq, Box<dyn Read + Send>), Fault> + Send + Sync>;
 
+const COPY_PREFIX: &str = "copy-";
 const MIN_CAPACITY: u64 = 4 << 10;
 const MAX_CAPACITY: u64 = 1 << 40;
 
@@ -161,8 +163,9 @@ impl Ring {
     }
 
     /// Stops keeping ops for a consumer, as [`Producer::forget`](crate::Producer::forget) does later on.
-    pub fn forget_consumer(&mut self, consumer: &str) {
-        self.registry.remove(consumer);
+    /// Returns whether it was registered.
+    pub fn forget_consumer(&mut self, consumer: &str) -> bool {
+        self.registry.remove(consumer)
     }
 
     /// Makes a full ring drop its oldest ops instead of blocking appends.
@@ -188,6 +191,17 @@ impl Ring {
     ) {
         self.snapshots =
             Some(Arc::new(move || snapshot().map(|(seq, state)| (seq, Box::new(state) as _))));
+    }
+
+    /// The directory in which a relay that runs in `dir` keeps its copy of `producer`.
+    pub fn copy_dir(dir: impl AsRef<Path>, producer: &str) -> PathBuf {
+        // A peer chose the name, so it never becomes a path.
+        dir.as_ref().join(format!("{COPY_PREFIX}{:032x}", xxh3_128(producer.as_bytes())))
+    }
+
+    pub(crate) fn is_copy_dir(dir: &Path) -> bool {
+        dir.file_name()
+            .is_some_and(|name| name.as_encoded_bytes().starts_with(COPY_PREFIX.as_bytes()))
     }
 
     /// The producer that it holds, unless it has never been used.

@@ -135,6 +135,16 @@ impl Registry {
         removed
     }
 
+    /// The consumers that keep the oldest retained op from being freed.
+    pub fn laggards(&self) -> Vec<String> {
+        let freed = self.freed();
+        let laggards = self
+            .consumers
+            .iter()
+            .filter(|(_, known)| known.pins() && known.progress.durable == freed);
+        laggards.map(|(name, _)| name.to_string()).collect()
+    }
+
     /// What every consumer that pins the ring has durably. Until one has come, that is nothing.
     pub fn freed(&self) -> Position {
         let counted =

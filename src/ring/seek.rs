@@ -78,6 +78,19 @@ impl Log {
         }
     }
 
+    /// The progress to register for a consumer, so that one which waits for a seq to start at pins
+    /// none of the ops before that.
+    pub fn as_if_started(&self, progress: Progress, start: Start) -> Progress {
+        match start {
+            Start::Seq(first) if progress.received == Position::START => {
+                let seq = Seq(first.0.saturating_sub(1));
+                let last = self.seek(&self.lock(), |_, to| to.position.seq <= seq);
+                Progress::at(Position { seq, ..last.position })
+            }
+            _ => progress,
+        }
+    }
+
     /// Where to go on after a snapshot of the ops up to `seq`.
     pub fn after_snapshot(&self, seq: Seq) -> Result<Cursor, Refusal> {
         self.cursor_after(&self.lock(), seq)

@@ -1,6 +1,7 @@
 //! A host whose threads are steps that the world takes, and whose disks are in memory.
 
 use std::collections::BTreeMap;
+use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -64,7 +65,10 @@ impl Host for SimHost {
             .open()
     }
 
-    fn list(&self, dir: &Path) -> io::Result<Vec<PathBuf>> {
-        Ok(self.volumes.lock().keys().filter(|path| path.starts_with(dir)).cloned().collect())
+    fn claim(&self, dir: &Path) -> io::Result<(Option<File>, Vec<PathBuf>)> {
+        Ok((
+            None,
+            self.volumes.lock().keys().filter(|path| path.starts_with(dir)).cloned().collect(),
+        ))
     }
 }

@@ -62,6 +62,7 @@ impl Filter {
         for slot in slots.into_iter().filter(|&slot| slot < Self::SLOTS) {
             bits[usize::from(slot / 8)] |= 1 << (slot % 8);
         }
+        bits.iter_mut().zip(self.slots.iter().flatten()).for_each(|(new, old)| *new &= old);
         Self { slots: Some(bits), ..self }
     }
 

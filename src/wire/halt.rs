@@ -107,9 +107,9 @@ impl fmt::Display for Halt {
         match &self.cause {
             Cause::Gap { position, base } => write!(
                 f,
-                "gap: the consumer is at op {}, but the ring has reused the space of everything \
-                 up to op {}. Give the consumer an empty sink and start it at the earliest op, or \
-                 let it take a snapshot; to avoid this, have each holder expect it from the start",
+                "gap: the consumer is at op {}, but the holder has nothing up to op {}. \
+                 Give the consumer an empty sink and start it at the earliest op (`--start earliest`), \
+                 or let it take a snapshot; to avoid this, have each holder expect it from the start",
                 position.seq, base.seq
             ),
             Cause::Fork { position, common } => write!(

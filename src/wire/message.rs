@@ -51,7 +51,7 @@ pub(crate) enum Message {
         stream: u32,
         asked: Asked,
     },
-    /// The holder of a standby subscription has ops that its consumer lacks.
+    /// The holder of a spare subscription has ops that its consumer lacks.
     Ahead {
         stream: u32,
     },
@@ -122,9 +122,9 @@ pub(crate) struct Subscribe {
     pub report: Report,
     pub terms: Terms,
     /// The consumer takes the ops elsewhere, and only wants them kept here in case that path fails.
-    pub is_standby: bool,
+    pub is_spare: bool,
 }
-fields!(Subscribe { producer, consumer, report, terms, is_standby });
+fields!(Subscribe { producer, consumer, report, terms, is_spare });
 
 /// What a consumer tells a holder.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

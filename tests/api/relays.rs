@@ -149,6 +149,7 @@ fn a_full_copy_holds_back_only_its_own_producer() {
             .iter()
             .any(|relay| relay.stall.as_ref().is_some_and(|stall| stall.contains("ring is full")))
     });
+    told(&hub, r#"the copy of "unread" is full"#);
     reader
         .consumer("c")
         .from("read")
@@ -156,4 +157,28 @@ fn a_full_copy_holds_back_only_its_own_producer() {
         .unwrap()
         .wait("read", append(&mut read, 10_000), LONG)
         .unwrap();
+}
+
+#[test]
+fn a_node_can_open_its_producer_after_its_relay_has_fetched_that_back_from_a_peer() {
+    let dir = tempfile::tempdir().unwrap();
+    let (hub, store) = (relay("hub", dir.path(), &[]), Store::default());
+    let reader = hub.consumer("c").run(store.clone()).unwrap();
+    for round in 0..3 {
+        let site = dialler("site", &hub);
+        let copies = site.relay("site").run(dir.path().join("site"), 64 * KIB).unwrap();
+        copies.wait("p", Seq(10 * round), LONG).unwrap();
+        let mut producer =
+            site.producer("p", Ring::open(dir.path().join("p"), MIB).unwrap()).unwrap();
+        reader.wait("p", append(&mut producer, 10), LONG).unwrap();
+    }
+    store.assert_holds("p", 30);
+}
+
+#[test]
+fn a_relay_refuses_to_expect_itself_or_to_share_its_directory() {
+    let (dir, node) = (tempfile::tempdir().unwrap(), listener("n"));
+    assert!(matches!(node.relay("r").expect_consumer("r").run(&dir, MIB), Err(Error::Setting(_))));
+    node.relay("r").run(&dir, MIB).unwrap();
+    assert!(node.relay("other").run(&dir, MIB).unwrap_err().to_string().contains("is in use"));
 }

@@ -227,3 +227,18 @@ fn a_late_comer_starts_at_the_earliest_or_the_latest_op_or_at_a_seq_or_a_time() 
         ),
     );
 }
+
+#[test]
+fn a_producer_that_is_short_of_the_seq_to_start_at_holds_up_nothing_and_is_not_pinned() {
+    let ((near, far), store) = (linked(), Store::default());
+    let (mut cause, mut effect) = (producer(&near, "cause"), producer(&near, "effect"));
+    let local = near.consumer("local").from("cause").run(Store::default()).unwrap();
+    let late = far.consumer("late").start(Start::Seq(Seq(90_000))).run(store.clone()).unwrap();
+    eventually(|| cause.consumers().len() == 2 && effect.consumers().len() == 1);
+    local.wait("cause", append(&mut cause, 1), LONG).unwrap();
+    late.wait("effect", append(&mut effect, 90_001), LONG).unwrap();
+    assert_eq!(store.of("effect"), [payload(90_000), payload(90_001)]);
+
+    let tomorrow = Start::Time(SystemTime::now() + Duration::from_secs(86_400));
+    assert!(matches!(far.consumer("c").start(tomorrow).run(store), Err(Error::Setting(_))));
+}

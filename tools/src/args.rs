@@ -220,7 +220,7 @@ pub struct Recv {
     /// Where to begin in a producer that is new: first, earliest, latest, a seq, or @ and a Unix time
     #[arg(long, value_name = "WHERE", default_value = "first", value_parser = units::start)]
     pub start: Start,
-    /// Have no ops kept for this consumer, and no `send` wait for it
+    /// Have no ops kept for this consumer, and do not count as one for `send`
     #[arg(long)]
     pub observe: bool,
     #[command(flatten)]
@@ -244,9 +244,9 @@ pub struct Relay {
     /// Stop keeping ops for this consumer (repeatable)
     #[arg(long, value_name = "CONSUMER")]
     pub forget: Vec<String>,
-    /// The size of each new copy, which takes twice that on disk
-    #[arg(long, value_name = "SIZE", default_value = "64MiB", value_parser = units::size)]
-    pub ring_size: u64,
+    /// The size of each new copy, which takes twice that on disk [default: 64MiB]
+    #[arg(long, value_name = "SIZE", value_parser = units::size)]
+    pub ring_size: Option<u64>,
     /// Where a new copy begins: first, earliest, latest, a seq, or @ and a Unix time
     #[arg(long, value_name = "WHERE", default_value = "earliest", value_parser = units::start)]
     pub start: Start,

@@ -65,7 +65,7 @@ pub fn run(args: &Recv) -> anyhow::Result<()> {
 }
 
 /// Shows events and progress until a signal, a halt, or `goes_on` ends it.
-pub fn follow(
+fn follow(
     node: &Node,
     consumer: &Consumer,
     console: &Console,
@@ -78,21 +78,25 @@ pub fn follow(
         }
         let is_own_halt = |event: &Event| matches!(event, Event::Halted { consumer: name, .. } if name == consumer.name());
         event.iter().filter(|event| !is_own_halt(event)).for_each(|event| console.event(event));
-        let producers = consumer.producers();
-        if let Some(halt) = producers.iter().find_map(|producer| producer.halt.clone()) {
+        if let Some(halt) = consumer.producers().into_iter().find_map(|producer| producer.halt) {
             return Err(halt.into());
         }
-        console.progress(|| {
-            let ops = producers.iter().map(|producer| producer.progress.committed.seq.0).sum();
-            format!(
-                "{} ops committed; producers: {}, links: {}",
-                HumanCount(ops),
-                producers.len(),
-                node.peers().len()
-            )
-        });
+        show_progress(node, consumer, console);
     }
     Ok(())
+}
+
+pub fn show_progress(node: &Node, consumer: &Consumer, console: &Console) {
+    console.progress(|| {
+        let producers = consumer.producers();
+        let ops = producers.iter().map(|producer| producer.progress.committed.seq.0).sum();
+        format!(
+            "{} ops committed; producers: {}, links: {}",
+            HumanCount(ops),
+            producers.len(),
+            node.peers().len()
+        )
+    });
 }
 
 fn plain(op: Op<'_>, out: &mut Vec<u8>) {

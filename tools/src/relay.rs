@@ -1,27 +1,52 @@
 //! `oncewire relay`: a copy of every producer in reach, served onward.
 
-use oncewire::Event;
+use oncewire::{Event, MIB, Ring};
 
 use crate::args::Relay;
-use crate::console::Console;
-use crate::recv::follow;
+use crate::console::{Console, say};
+use crate::recv::show_progress;
+use crate::signals::{self, TICK};
+
+const DEFAULT_RING_SIZE: u64 = 64 * MIB;
 
 pub fn run(args: &Relay) -> anyhow::Result<()> {
     args.linking.addresses.require("")?;
     let console = Console::new(args.linking.verbose);
-    oncewire::check_name(&args.name)?;
+    args.forget.iter().chain([&args.name]).try_for_each(|name| oncewire::check_name(name))?;
     let node = args.linking.node("relay", &args.name)?;
     console.listening(&node, &args.linking.addresses.listen);
     let builder =
         args.from.iter().fold(node.relay(&args.name), |builder, pattern| builder.from(pattern));
     let builder =
         args.expect.iter().fold(builder, |builder, consumer| builder.expect_consumer(consumer));
-    let forgotten = args.forget.clone();
-    let builder = builder
-        .setup(move |_, ring| forgotten.iter().for_each(|consumer| ring.forget_consumer(consumer)));
-    let relay = builder.start(args.start).run(&args.dir, args.ring_size)?;
-    follow(&node, &relay, &console, |event| match event {
-        Some(Event::ProducerStopped { reason, .. }) => Err(reason.clone().into()),
-        _ => Ok(true),
-    })
+    let (forgotten, size) = (args.forget.clone(), args.ring_size);
+    let builder = builder.setup(move |producer, ring| {
+        if size.is_some_and(|size| size != ring.capacity()) {
+            say(format_args!(
+                "the copy of {producer:?} keeps the {} bytes that it was made with",
+                ring.capacity()
+            ));
+        }
+        for consumer in forgotten.iter().filter(|consumer| !ring.forget_consumer(consumer)) {
+            say(format_args!(
+                "consumer {consumer:?} is not registered with the copy of {producer:?}"
+            ));
+        }
+    });
+    let relay = builder.start(args.start).run(&args.dir, size.unwrap_or(DEFAULT_RING_SIZE))?;
+
+    // A producer that halts is told of, and the others go on.
+    while !signals::should_stop() {
+        match node.next_event(TICK) {
+            Some(Event::ProducerStopped { reason, .. }) => return Err(reason.into()),
+            Some(Event::Halted { consumer, halt, .. }) if consumer == args.name => {
+                let dir = Ring::copy_dir(&args.dir, halt.producer());
+                console.say(format_args!("{halt}. This relay's sink for it is {dir:?}"));
+            }
+            Some(event) => console.event(&event),
+            None => {}
+        }
+        show_progress(&node, &relay, &console);
+    }
+    Ok(())
 }

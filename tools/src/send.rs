@@ -1,5 +1,6 @@
 //! `oncewire send`: lines into a ring, and the ring to its consumers.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Read};
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -24,6 +25,8 @@ const DEFAULT_RING_SIZE: u64 = 256 * MIB;
 struct Status {
     appended: AtomicU64,
     waiting_for: Mutex<String>,
+    /// The stall of each consumer that was last told of.
+    stalls: Mutex<BTreeMap<String, String>>,
 }
 
 pub fn run(args: Send) -> anyhow::Result<()> {
@@ -235,6 +238,14 @@ impl Sender {
             return Err(halt).context(format!(
                 "consumer {name:?} cannot be served (to go on without it, use --forget)"
             ));
+        }
+        for Registered { name, stall, .. } in &laggards {
+            if let Some(stall) = stall
+                && self.status.stalls.lock().insert(name.clone(), stall.clone()).as_ref()
+                    != Some(stall)
+            {
+                crate::console::say(format_args!("consumer {name:?} is stalled: {stall}"));
+            }
         }
         let describe = |Registered { name, progress, linked, .. }: &Registered| {
             format!(

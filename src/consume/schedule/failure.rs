@@ -11,7 +11,7 @@ use crate::consume::scheduler::Urgency;
 use crate::consume::track::{Entry, State};
 use crate::consume::{Checkpoint, OnFailure};
 use crate::event::Event;
-use crate::wire::{Cause, Halt};
+use crate::wire::{Cause, Halt, Name};
 
 impl Schedule {
     pub(super) fn failed(
@@ -77,6 +77,15 @@ impl Schedule {
         self.lanes[lane].load_at = Some(now);
     }
 
+    /// Ends a track's subscriptions, and drops what it has not committed.
+    pub fn let_go(&mut self, producer: &Name, now: Instant) {
+        if let Some(&index) = self.by_name.get(producer) {
+            self.tracks[index].rewound = true;
+            self.lanes[self.tracks[index].lane].load_at = Some(now);
+            self.tell(index, Urgency::Now);
+        }
+    }
+
     pub(super) fn loaded(&mut self, lane: usize, checkpoint: &Checkpoint, now: Instant) {
         self.lanes[lane].load_at = None;
         self.publish_loaded(checkpoint);
@@ -84,7 +93,7 @@ impl Schedule {
         for index in self.tracks_in(lane) {
             let track = &mut self.tracks[index];
             let stored = checkpoint.position(&track.producer);
-            if stored == track.progress.committed {
+            if stored == track.progress.committed && (!track.rewound || track.queue.is_empty()) {
                 self.judge_front(index, now);
             } else {
                 track.reset(stored);

@@ -10,7 +10,7 @@ use crate::consume::scheduler::Urgency;
 use crate::consume::track::{Entry, State};
 use crate::event::Event;
 use crate::wire::record::Kind;
-use crate::wire::{Cause, Clock, Halt, MAX_CLOCK, Name, Position};
+use crate::wire::{Cause, Clock, Halt, MAX_CLOCK, Name, Position, Start};
 
 impl Schedule {
     /// Queues a batch that holds more than ops.
@@ -68,7 +68,11 @@ impl Schedule {
         for (producer, position) in owed.iter() {
             if self.retired.contains(producer) {
             } else if self.rules.patterns.matches(producer) {
-                awaited.push((self.track_of(producer)?, position));
+                let index = self.track_of(producer)?;
+                // A producer that is short of the seq to start at gives no position to wait for.
+                let is_passed_over = self.tracks[index].progress.received == Position::START
+                    && matches!(self.rules.start, Start::Seq(first) if position.seq < first);
+                awaited.extend((!is_passed_over).then_some((index, position)));
             } else {
                 self.passed_on.raise(producer, position);
             }

@@ -19,7 +19,7 @@ use super::{Batch, Checkpoint, OnFailure};
 use crate::causality::NodeClock;
 use crate::event::{Event, Events};
 use crate::protocol::{Checked, Patterns};
-use crate::wire::{Asked, Clock, Halt, Name, Position, Progress};
+use crate::wire::{Asked, Clock, Halt, Name, Position, Progress, Start};
 
 /// The most producers that one consumer follows.
 pub(crate) const MAX_PRODUCERS: usize = 4096;
@@ -30,6 +30,7 @@ pub(super) struct Rules {
     pub patterns: Patterns,
     /// A relay has none. It stores ops as they come, and its node does not depend on them.
     pub node_clock: Option<Arc<NodeClock>>,
+    pub start: Start,
     pub window: usize,
     pub prepares: bool,
     pub on_failure: OnFailure,

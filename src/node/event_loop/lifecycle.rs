@@ -154,7 +154,7 @@ impl Loop {
         // In case an accept has failed, or the link with itself has.
         self.may_accept = true;
         self.link_locally(now);
-        self.serving.tell_standbys(&mut self.links, now.instant);
+        self.serving.tell_spares(&mut self.links, now.instant);
         while let Some((dial, address, target)) = self.dialers.poll(&mut *self.network, now.instant)
         {
             let socket = self.network.connect(target);

@@ -185,7 +185,10 @@ impl Loop {
                 self.sweep_by(now.instant);
             }
             Command::AddProducer(log) => {
-                self.taking.origins.extend((!log.is_copy).then(|| log.producer.clone()));
+                if !log.is_copy {
+                    self.serving.remove(&log.producer, &mut self.links);
+                    self.taking.add_origin(&log.producer, now.instant);
+                }
                 self.serving.add(log, &mut self.links);
                 self.link_locally(now);
             }

@@ -87,3 +87,15 @@ fn a_late_recv_starts_where_it_is_told_to() {
     site.start("recv --consumer c --start soon --connect @").ends(2, "latest");
     site.start("relay --name r --dir r --listen 127.0.0.1:0").ends(1, "is in use");
 }
+
+#[test]
+fn a_relay_goes_on_with_its_other_producers_when_one_halts() {
+    let site = Site::new();
+    fs::write(site.path("in"), "a\n").unwrap();
+    let relay = site.start("relay --name r --dir r --ring-size 64KiB --listen @");
+    site.start("send --producer p --ring old --ring-size 64KiB --connect @ in").ends(0, "");
+    site.start("send --producer p --ring new --ring-size 64KiB --expect r --connect @ in")
+        .ends(3, "halted");
+    eventually(|| relay.stderr().contains("r/copy-"));
+    site.start("send --producer q --ring q --ring-size 64KiB --connect @ in").ends(0, "");
+}

@@ -18,7 +18,7 @@ use crate::protocol::{Feed, LinkError};
 use crate::ring::{Log, Stopped};
 use crate::wire::{Asked, Ending, Halt, Message, Name, Report, Subscribe};
 
-/// The least time between two notices to a standby subscription that there is more here.
+/// The least time between two notices to a spare subscription that there is more here.
 const NOTICE_GAP: Duration = Duration::from_millis(200);
 
 pub(super) struct Serving {
@@ -160,7 +160,7 @@ impl Serving {
     }
 
     /// Lets consumers whose path has gone quiet find out that this one has more.
-    pub fn tell_standbys(&mut self, links: &mut Links, now: Instant) {
+    pub fn tell_spares(&mut self, links: &mut Links, now: Instant) {
         if self.noticed_at.is_none_or(|at| now >= at + NOTICE_GAP) {
             self.noticed_at = Some(now);
             for (&(key, stream), _) in

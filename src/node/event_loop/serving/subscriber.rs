@@ -48,7 +48,7 @@ pub(super) struct Subscriber {
 enum Stage {
     /// The consumer takes its ops elsewhere. It is registered once a position of its has been found
     /// on the history, and that epoch is kept: a report from another has to be judged again.
-    Standby(Option<Epoch>),
+    Spare(Option<Epoch>),
     /// The full clock is next, with a jump to the cursor if that is further on.
     Opening,
     Snapshot(Snapshot),
@@ -62,7 +62,7 @@ enum Stage {
 impl Subscriber {
     pub fn new(log: Arc<Log>, subscribe: &Subscribe, feed: Feed, asked: Asked) -> Self {
         let (consumer, terms) = (subscribe.consumer.clone(), subscribe.terms.clone());
-        let stage = if subscribe.is_standby { Stage::Standby(None) } else { Stage::Opening };
+        let stage = if subscribe.is_spare { Stage::Spare(None) } else { Stage::Opening };
         Self {
             log,
             consumer,
@@ -80,7 +80,7 @@ impl Subscriber {
     pub fn admit(&mut self, progress: Progress) -> Result<(), Ending> {
         let (log, position, Terms { start, retention, .. }) =
             (&self.log, progress.received, &self.terms);
-        let is_standby = matches!(self.stage, Stage::Standby(_));
+        let is_spare = matches!(self.stage, Stage::Spare(_));
         let verdict =
             match (&{ log.lock().stopped.clone() }, resume::judge(&log.history(), position)) {
                 (Some(Stopped::Superseded(halt)), _) => Err(Refusal::Halt(halt.cause().clone())),
@@ -93,12 +93,12 @@ impl Subscriber {
                 (_, verdict) => verdict.map_err(Refusal::Halt),
             };
         let registered = match verdict {
-            Ok(()) | Err(Refusal::Behind) if is_standby => {
-                self.stage = Stage::Standby(Some(position.epoch));
-                log.enrol(&self.consumer, progress, *retention)
+            Ok(()) | Err(Refusal::Behind) if is_spare => {
+                self.stage = Stage::Spare(Some(position.epoch));
+                log.enrol(&self.consumer, log.as_if_started(progress, *start), *retention)
                     .map(|revision| (self.cursor, revision))
             }
-            Err(Refusal::Halt(Cause::Gap { .. })) if is_standby => return Ok(()),
+            Err(Refusal::Halt(Cause::Gap { .. })) if is_spare => return Ok(()),
             Err(Refusal::Halt(Cause::Gap { .. })) if self.may_take_snapshot() => {
                 self.stage = Stage::Snapshot(Snapshot::default());
                 log.enrol(&self.consumer, progress, *retention)
@@ -135,7 +135,7 @@ impl Subscriber {
 
     /// Returns why the subscription must end, if it must.
     pub fn handle_report(&mut self, report: Report) -> Result<Option<Ending>, LinkError> {
-        let Stage::Standby(judged) = self.stage else {
+        let Stage::Spare(judged) = self.stage else {
             self.feed.handle_report(&report)?;
             self.log.report(&self.consumer, report);
             return Ok(None);
@@ -145,17 +145,18 @@ impl Subscriber {
         if judged != Some(report.progress.received.epoch) {
             return Ok(self.admit(report.progress).err());
         }
-        self.log.report(&self.consumer, report);
+        let progress = self.log.as_if_started(report.progress, self.terms.start);
+        self.log.report(&self.consumer, Report { progress, ..report });
         Ok(None)
     }
 
-    /// Whether it is on standby, and could be sent ops that its consumer lacks.
+    /// Whether it is a spare, and could be sent ops that its consumer lacks.
     pub fn is_ahead(&self) -> bool {
         let position = self.feed.position();
         let is_past_start = |last: Position| !matches!(self.terms.start, Start::Seq(first) if position == Position::START && last.seq.0 < first.0.saturating_sub(1));
         match self.stage {
-            Stage::Standby(None) => self.may_take_snapshot(),
-            Stage::Standby(Some(_)) => Some(self.log.last_released())
+            Stage::Spare(None) => self.may_take_snapshot(),
+            Stage::Spare(Some(_)) => Some(self.log.last_released())
                 .is_some_and(|last| last > position && is_past_start(last)),
             _ => false,
         }
@@ -164,7 +165,7 @@ impl Subscriber {
     pub fn may_send(&self) -> bool {
         self.feed.may_send()
             && match &self.stage {
-                Stage::Standby(_) => false,
+                Stage::Spare(_) => false,
                 Stage::Opening => self.log.has_stored(self.awaited_revision),
                 Stage::Snapshot(snapshot) => {
                     snapshot.is_due(&self.log) && self.log.has_stored(self.awaited_revision)
@@ -186,7 +187,7 @@ impl Subscriber {
             return Ok(None);
         }
         let batch = match &mut self.stage {
-            Stage::Standby(_) => Ok(None),
+            Stage::Spare(_) => Ok(None),
             Stage::Opening => self.open(Vec::new()),
             Stage::Streaming { .. } => self.stream(),
             Stage::Snapshot(snapshot) => {

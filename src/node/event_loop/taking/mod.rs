@@ -53,15 +53,14 @@ struct Subscription {
     taker: usize,
     track: usize,
     intake: Intake,
-    is_standby: bool,
+    is_spare: bool,
     /// The header of a batch has arrived, and its body has not.
     is_receiving: bool,
 }
 
 impl Subscription {
     fn poll_report(&mut self, schedule: &Schedule) -> Option<Report> {
-        let (track, room) =
-            (self.track, if self.is_standby { 0 } else { schedule.room(self.track) });
+        let (track, room) = (self.track, if self.is_spare { 0 } else { schedule.room(self.track) });
         self.intake.poll_report(schedule.tracks[track].progress, room, schedule.stall(track))
     }
 }
@@ -98,6 +97,14 @@ impl Taking {
         });
         for producer in Vec::from_iter(self.holders.keys().cloned()) {
             self.route(taker, &producer, links);
+        }
+    }
+
+    /// Has the relays let go of a producer that this node has opened itself.
+    pub fn add_origin(&mut self, producer: &Name, now: Instant) {
+        self.origins.insert(producer.clone());
+        for (_, taker) in self.takers.iter().filter(|(_, taker)| taker.scheduler.is_relay) {
+            taker.scheduler.lock().let_go(producer, now);
         }
     }
 

@@ -1,8 +1,8 @@
 //! Which holder a consumer takes each producer from.
 //!
-//! It takes the ops over one *active* subscription. With every other holder it has one on
-//! *standby*, which carries only reports, so that each keeps what the consumer would need after a
-//! failure and frees the rest. A holder tells a standby now and then that it has more. If nothing
+//! It takes the ops over one *active* subscription. With every other holder it has a
+//! *spare*, which carries only reports, so that each keeps what the consumer would need after a
+//! failure and frees the rest. A holder tells a spare now and then that it has more. If nothing
 //! has come between two such notices the consumer moves there, which is how a cycle of relays that
 //! wait for each other finds its way back to the origin.
 
@@ -49,7 +49,7 @@ impl Route {
     pub fn note_batch(&mut self) {
         self.ahead.clear();
         self.has_met_gap = false;
-        self.declined.retain(|_, ending| !allows_standby(ending));
+        self.declined.retain(|_, ending| !allows_spare(ending));
     }
 }
 
@@ -57,7 +57,7 @@ fn is_gap(ending: &Ending) -> bool {
     matches!(ending, Ending::Halted { halt } if matches!(halt.cause(), Cause::Gap { .. }))
 }
 
-fn allows_standby(ending: &Ending) -> bool {
+fn allows_spare(ending: &Ending) -> bool {
     *ending == Ending::Behind || is_gap(ending)
 }
 
@@ -109,7 +109,7 @@ impl Taking {
         holders.retain(|key| {
             Some(*key) != chosen
                 && !route.paths.contains_key(key)
-                && route.declined.get(key).is_none_or(allows_standby)
+                && route.declined.get(key).is_none_or(allows_spare)
         });
         if let Some(key) = chosen {
             if let Some(&stream) = route.paths.get(&key) {
@@ -148,7 +148,7 @@ impl Taking {
         index: usize,
         track: usize,
         key: LinkKey,
-        is_standby: bool,
+        is_spare: bool,
         links: &mut Links,
     ) {
         let taker = &mut self.takers[index];
@@ -157,18 +157,18 @@ impl Taking {
         };
         let intake = Intake::new(schedule.tracks[track].progress.received);
         let mut subscription =
-            Subscription { taker: index, track, intake, is_standby, is_receiving: false };
+            Subscription { taker: index, track, intake, is_spare, is_receiving: false };
         let subscribe = Subscribe {
             producer: route.producer.clone(),
             consumer: taker.scheduler.name.clone(),
             report: subscription.poll_report(&schedule).unwrap_or_default(),
             terms: taker.scheduler.terms.clone(),
-            is_standby,
+            is_spare,
         };
         let stream = links[key].new_stream();
         links.send(key, &Message::Subscribe { stream, subscribe });
         route.paths.insert(key, stream);
-        if !is_standby {
+        if !is_spare {
             (route.active, route.ahead) = (Some(key), Vec::new());
         }
         self.subscriptions.insert((key, stream), subscription);
@@ -242,7 +242,7 @@ impl Taking {
     }
 
     pub fn handle_ahead(&mut self, key: LinkKey, stream: u32, links: &mut Links) {
-        let Some(&Subscription { taker: index, track, is_standby: true, .. }) =
+        let Some(&Subscription { taker: index, track, is_spare: true, .. }) =
             self.subscriptions.get(&(key, stream))
         else {
             return;
