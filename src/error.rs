@@ -44,6 +44,17 @@ pub enum Error {
     /// The producer stopped before its first op.
     #[error(transparent)]
     Stopped(#[from] Stopped),
+    /// Consumers that may hold ops which the ring has lost did not answer. Nothing is lost by trying again.
+    #[error(
+        "producer {producer:?} may have lost unsynced ops that consumers {consumers:?} hold, and they have not answered: run them and open it again, or abandon them, which forks any that has such ops"
+    )]
+    #[non_exhaustive]
+    Silent {
+        /// The producer's name.
+        producer: String,
+        /// The names of the consumers.
+        consumers: Vec<String>,
+    },
     /// The sink could not be loaded or synced.
     #[error("the sink failed: {0}")]
     Sink(Fault),

@@ -7,7 +7,7 @@ use crossbeam_channel::{Receiver, Sender, TrySendError};
 
 use crate::protocol::LinkError;
 use crate::ring::Stopped;
-use crate::wire::{Halt, Seq};
+use crate::wire::{Halt, Position, Seq};
 
 /// Something that happened in a node. Its `Display` form is a line for a log.
 ///
@@ -46,6 +46,20 @@ pub enum Event {
         consumer: String,
         /// The producer and the cause.
         halt: Halt,
+    },
+    /// A consumer of this node has left a branch that lost a fork, and follows the producer again.
+    #[non_exhaustive]
+    Resolved {
+        /// The consumer's name.
+        consumer: String,
+        /// The producer's name.
+        producer: String,
+        /// Where it stood.
+        from: Position,
+        /// Where it stands now.
+        to: Position,
+        /// Whether it has undone the ops of that branch, or kept their effects.
+        rolled_back: bool,
     },
     /// A consumer of this node cannot follow a producer for now.
     #[non_exhaustive]
@@ -124,6 +138,14 @@ impl fmt::Display for Event {
             Self::LinkDown { peer, error } => write!(f, "the link with {peer:?} is down: {error}"),
             Self::LinkFailed { address, error } => write!(f, "no link with {address}: {error}"),
             Self::Halted { consumer, halt } => write!(f, "consumer {consumer:?}: {halt}"),
+            Self::Resolved { consumer, producer, from, to, rolled_back } => {
+                let how = if *rolled_back { "rolling back" } else { "keeping" };
+                write!(
+                    f,
+                    "consumer {consumer:?} has moved from {from} to {to} in {producer:?}, {how} what it had after op {}",
+                    to.seq
+                )
+            }
             Self::Refused { consumer, producer, reason } => {
                 write!(f, "consumer {consumer:?} cannot follow {producer:?} for now: {reason}")
             }

@@ -19,16 +19,16 @@ mod wire;
 pub use causality::DependsOn;
 pub use consume::{
     Advance, BadCheckpoint, Batch, Checkpoint, Consumer, ConsumerBuilder, Fault, FileSink,
-    FileSinkError, Followed, Group, MemorySink, OnFailure, Piece, RelayBuilder, Sink,
+    FileSinkError, Followed, Group, MemorySink, OnFailure, OnFork, Piece, RelayBuilder, Sink,
 };
 pub use error::{Error, WaitError};
 pub use event::Event;
 pub use node::{
     Channel, ChannelError, ChannelSender, Driver, Idle, Node, NodeBuilder, Peer, Received,
 };
-pub use produce::{Producer, Registered, Until};
+pub use produce::{Producer, Recovery, Registered, Until};
 pub use protocol::LinkError;
-pub use ring::{AppendError, Ring, RingError, Stopped};
+pub use ring::{AppendError, Inspection, Kept, Release, Ring, RingError, Stopped};
 pub use wire::{
     Cause, Dependencies, Draft, Epoch, Filter, Halt, Headers, InvalidName, MAX_RECORD, Op, Ops,
     Position, Progress, Retention, Seq, Start, check_name,

@@ -35,6 +35,23 @@ pub enum OnFailure {
     Park,
 }
 
+/// What a consumer does on finding that it has ops which the producer's history lacks.
+///
+/// That follows a restored backup, a cloned directory, an abandoned tail or a promotion. The policy
+/// applies only if the holder knows the last op that both have. If not, the consumer halts until
+/// [`Consumer::resolve`] names one.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum OnFork {
+    /// Stop following that producer, with [`Cause::Fork`](crate::Cause::Fork).
+    #[default]
+    Halt,
+    /// Undo those ops with [`Sink::rollback`], and go on with the producer's.
+    RollBack,
+    /// Keep their effects, and go on with the producer's ops of the same seqs.
+    Continue,
+}
+
 /// A consumer that is being set up, from [`Node::consumer`](crate::Node::consumer).
 #[must_use = "a consumer does nothing until it is run"]
 pub struct ConsumerBuilder<T = ()> {
@@ -54,6 +71,8 @@ struct Settings {
     window: usize,
     on_failure: OnFailure,
     attempts: u32,
+    on_fork: OnFork,
+    follows_new_histories: bool,
 }
 
 impl ConsumerBuilder {
@@ -67,6 +86,8 @@ impl ConsumerBuilder {
             window: 4 << 20,
             on_failure: OnFailure::Retry,
             attempts: 3,
+            on_fork: OnFork::Halt,
+            follows_new_histories: false,
         };
         Self { membership, settings, prepare: None, prepared: PhantomData }
     }
@@ -155,6 +176,20 @@ impl<T: 'static> ConsumerBuilder<T> {
         self
     }
 
+    /// Sets the policy for a fork.
+    pub fn on_fork(mut self, policy: OnFork) -> Self {
+        self.settings.on_fork = policy;
+        self
+    }
+
+    /// Follows a recreated producer from its op 1 instead of halting, as suits a ring in memory.
+    ///
+    /// The effects of the old history are kept, unless the policy for a fork is to roll back.
+    pub fn follow_new_histories(mut self) -> Self {
+        self.settings.follows_new_histories = true;
+        self
+    }
+
     /// Loads and syncs the sink, and starts to consume from its positions.
     ///
     /// # Errors
@@ -210,6 +245,8 @@ impl<T: 'static> ConsumerBuilder<T> {
             prepares: prepare.is_some(),
             on_failure: settings.on_failure,
             attempts: settings.attempts,
+            on_fork: settings.on_fork,
+            follows_new_histories: settings.follows_new_histories,
         };
         let mut schedule =
             Schedule::new(rules, kits, checkpoint, membership.rng(), membership.events().clone());
@@ -234,7 +271,7 @@ impl<T: 'static> ConsumerBuilder<T> {
         started
             .and_then(|()| membership.add_consumer(&scheduler))
             .inspect_err(|_| scheduler.stop())?;
-        Ok(Consumer::new(scheduler))
+        Ok(Consumer::new(scheduler, membership))
     }
 }
 

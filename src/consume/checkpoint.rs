@@ -42,14 +42,17 @@ impl Checkpoint {
     pub fn apply<T>(&mut self, group: &Group<'_, T>) {
         let changes = group.changes();
         for advance in &changes.advances {
-            self.positions.raise(&advance.producer, advance.to);
+            self.positions.set(&advance.producer, advance.to);
         }
         self.note(&changes.inherited, &changes.retired, &changes.filter);
     }
 
     /// Applies what [`Self::apply`] has made of an empty checkpoint.
     pub(super) fn merge(&mut self, changes: &Self) {
-        self.positions.merge(&changes.positions);
+        changes
+            .positions
+            .iter()
+            .for_each(|(producer, position)| self.positions.set(producer, position));
         self.note(&changes.inherited, &changes.retired, &changes.filter);
     }
 

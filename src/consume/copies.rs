@@ -5,6 +5,8 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use crossbeam_channel::{Receiver, TryRecvError};
+
 use super::group::Changes;
 use super::job::{AnySink, Task};
 use super::track::{Entry, State};
@@ -12,9 +14,10 @@ use super::{Checkpoint, Fault};
 use crate::error::Error;
 use crate::event::Event;
 use crate::node::Membership;
+use crate::protocol::resume;
 use crate::ring::{AppendError, Copier, Ring, Stopped};
 use crate::time::Now;
-use crate::wire::Name;
+use crate::wire::{Cause, Name, Opening, Position};
 
 /// How long a copy stays full before the application is told who pins it.
 const LONG_FULL: Duration = Duration::from_secs(1);
@@ -31,11 +34,20 @@ pub(super) struct Copies {
     copiers: BTreeMap<Name, Copier>,
     /// The copies that are full, each with when to tell of that, unless it has been told.
     full: BTreeMap<Name, Option<Instant>>,
+    closing: BTreeMap<Name, Closing>,
+}
+
+/// A copy that has been closed to be cut back, which it can be once the loop has let go of it.
+struct Closing {
+    head: Position,
+    common: Position,
+    barrier: Receiver<()>,
 }
 
 impl Copies {
     pub fn open(
         membership: Membership,
+        relay: &str,
         dir: &Path,
         capacity: u64,
         expected: Vec<String>,
@@ -44,15 +56,35 @@ impl Copies {
         let (_locked, dirs) = membership.host().claim(dir).map_err(|error| {
             Error::Sink(format!("cannot keep copies in {dir:?}: {error}").into())
         })?;
-        let (copiers, full) = Default::default();
-        let mut copies =
-            Self { membership, dir: dir.into(), _locked, capacity, expected, setup, copiers, full };
+        let (copiers, full, closing) = Default::default();
+        let mut copies = Self {
+            membership,
+            dir: dir.into(),
+            _locked,
+            capacity,
+            expected,
+            setup,
+            copiers,
+            full,
+            closing,
+        };
         for dir in dirs.iter().filter(|dir| Ring::is_copy_dir(dir)) {
-            let ring = copies.membership.host().open_ring(dir, capacity)?;
-            // One with no producer was made just before a crash, and is opened again when needed.
-            if let Some(producer) =
-                ring.producer().filter(|name| !copies.membership.has_producer(name))
-            {
+            let ring = match copies.membership.host().open_ring(dir, capacity) {
+                Err(error) if copies.membership.report_damage(&error) => {
+                    copies
+                        .membership
+                        .events()
+                        .emit(Event::Failing { consumer: relay.into(), reason: error.to_string() });
+                    continue;
+                }
+                ring => ring?,
+            };
+            // One with no producer was made just before a crash, and is opened again when needed. One
+            // that has been promoted is no longer the relay's.
+            let is_wanted = |name: &&Name| {
+                ring.check(name, true).is_ok() && !copies.membership.has_producer(name)
+            };
+            if let Some(producer) = ring.producer().filter(is_wanted) {
                 copies.serve(producer.clone(), ring)?;
             }
         }
@@ -75,8 +107,47 @@ impl Copies {
         Ok(self.copiers.get_mut(producer).expect("it has just been opened"))
     }
 
-    pub fn heads(&self) -> Checkpoint {
+    fn closed_heads(&self) -> Checkpoint {
         let mut heads = Checkpoint::default();
+        self.closing
+            .iter()
+            .for_each(|(producer, closing)| heads.positions.set(producer, closing.head));
+        heads
+    }
+
+    /// Cuts a copy back to what it shares with the history that `onward` belongs to. The first call
+    /// only closes it, and the schedule calls again for as long as the head has not moved.
+    fn roll_back(&mut self, producer: &Name, onward: Opening) -> Result<(), Fault> {
+        if let Some(copier) = self.copiers.remove(producer) {
+            let common = match resume::judge(&copier.log().history(), onward.parent) {
+                Ok(()) => onward.parent,
+                Err(Cause::Fork { common, .. }) => Position { seq: common, ..onward.parent },
+                Err(_) => Position::START,
+            };
+            self.membership.remove_producer(copier.log());
+            self.closing.insert(
+                producer.clone(),
+                Closing { head: copier.head(), common, barrier: self.membership.barrier() },
+            );
+        }
+        let is_free =
+            |closing: &&Closing| closing.barrier.try_recv() == Err(TryRecvError::Disconnected);
+        let Some(&Closing { common, .. }) = self.closing.get(producer).filter(is_free) else {
+            return Ok(());
+        };
+        let mut ring = self
+            .membership
+            .host()
+            .open_ring(&Ring::copy_dir(&self.dir, producer), self.capacity)?;
+        ring.cut(common)?;
+        self.serve(producer.clone(), ring)?;
+        self.closing.remove(producer);
+        self.copier(producer)?.enter(onward);
+        Ok(())
+    }
+
+    pub fn heads(&self) -> Checkpoint {
+        let mut heads = self.closed_heads();
         for (producer, copier) in &self.copiers {
             heads.positions.raise(producer, copier.head());
         }
@@ -127,7 +198,7 @@ impl Copies {
     }
 
     fn synced(&self) -> Result<Checkpoint, Stopped> {
-        let mut synced = Checkpoint::default();
+        let mut synced = self.closed_heads();
         for (producer, copier) in &self.copiers {
             let state = copier.log().lock();
             state
@@ -160,7 +231,16 @@ impl AnySink for Copies {
                 Ok(Some(self.heads()))
             }
             Task::Sync => Ok(Some(self.synced()?)),
-            _ => self.copy(entries).map(|()| None),
+            &Task::Resolve(_, onward) => {
+                self.roll_back(&changes.advances[0].producer, onward).map(|()| None)
+            }
+            Task::Close => {
+                self.copiers
+                    .values()
+                    .for_each(|copier| self.membership.remove_producer(copier.log()));
+                Ok(None)
+            }
+            Task::Commit | Task::Park(_) | Task::Restore => self.copy(entries).map(|()| None),
         }
     }
 }

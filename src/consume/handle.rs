@@ -4,14 +4,17 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::Scheduler;
+use super::track::Ruling;
+use super::{OnFork, Scheduler};
 use crate::error::{Error, WaitError};
+use crate::node::Membership;
 use crate::patience::Patience;
 use crate::wire::{Halt, Progress, Seq};
 
 /// A running consumer. Dropping the handle leaves it running until its node shuts down.
 pub struct Consumer {
     scheduler: Arc<Scheduler>,
+    membership: Membership,
 }
 
 /// How far a consumer has got in one producer.
@@ -29,8 +32,8 @@ pub struct Followed {
 }
 
 impl Consumer {
-    pub(super) fn new(scheduler: Arc<Scheduler>) -> Self {
-        Self { scheduler }
+    pub(super) fn new(scheduler: Arc<Scheduler>, membership: Membership) -> Self {
+        Self { scheduler, membership }
     }
 
     /// Its name.
@@ -76,11 +79,29 @@ impl Consumer {
         }
     }
 
+    /// Resolves the fork at which `producer` has halted, by rolling back or by continuing.
+    ///
+    /// `common` names the last op that both histories have, and is needed unless the halt gives it,
+    /// or this is a relay. The work is done once a holder has answered, and an
+    /// [`Event::Resolved`](crate::Event::Resolved) tells of it. If no record of the holder's ends at
+    /// `common`, the consumer halts again.
+    ///
+    /// # Errors
+    /// [`Error::Setting`], if there is no such halt or these terms cannot resolve it.
+    pub fn resolve(
+        &self,
+        producer: &str,
+        policy: OnFork,
+        common: Option<Seq>,
+    ) -> Result<(), Error> {
+        self.scheduler.lock().rule(producer, Ruling { policy, common }).map_err(Error::Setting)
+    }
+
     /// Lets commits that are under way end, then syncs and drops the sinks.
     ///
     /// On a loop's or a handler's thread it cannot wait for that, and only asks for it; the name is
     /// then taken until it is done. The consumer stays registered with its producers, which keep
-    /// ops for it until it is run again.
+    /// ops for it until it is run again. A relay closes its copies, and lets go of their directories.
     ///
     /// # Errors
     /// If commits are left unsynced, because the sink has failed.
@@ -91,6 +112,10 @@ impl Consumer {
             && Patience::new(None).wait(&self.scheduler.changed, &mut schedule).is_ok()
         {}
         let fault = schedule.last_fault.take();
+        drop(schedule);
+        if self.scheduler.is_relay {
+            self.membership.await_loop();
+        }
         fault.map_or(Ok(()), |fault| Err(Error::Sink(fault.into())))
     }
 }

@@ -6,8 +6,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use super::group::Changes;
 use super::track::Entry;
-use super::{Batch, Checkpoint, Fault, Group, Piece, Sink};
-use crate::wire::Filter;
+use super::{Batch, Checkpoint, Fault, Group, OnFork, Piece, Sink};
+use crate::wire::{Filter, Opening};
 
 /// An application's `prepare`, with the type of its values erased.
 pub(super) type Prepare = Box<dyn Fn(&Batch) -> Result<Box<dyn Any + Send>, Fault> + Send + Sync>;
@@ -26,6 +26,8 @@ pub(crate) enum Task {
     /// With the fault for which the record is parked.
     Park(String),
     Restore,
+    /// Moves one position off a branch that has lost, to where the opening starts.
+    Resolve(OnFork, Opening),
     Sync,
     Close,
 }
@@ -60,8 +62,8 @@ impl Job {
                 let prepare = prepare.expect("only a consumer that prepares has raw batches");
                 Outcome::Prepared { track, result: guarded(|| prepare(&batch)), batch }
             }
-            Self::Lane { lane, kit, task: Task::Close } => {
-                let _ = catch_unwind(AssertUnwindSafe(|| drop(kit)));
+            Self::Lane { lane, mut kit, task: Task::Close } => {
+                let _ = guarded(move || kit.sink.perform(&Task::Close, &mut [], &kit.changes));
                 Outcome::Closed { lane }
             }
             Self::Lane { lane, mut kit, task } => {
@@ -127,7 +129,8 @@ impl<S: Sink<T>, T> AnySink for Typed<S, T> {
     ) -> Result<Option<Checkpoint>, Fault> {
         match task {
             Task::Load => return self.0.load().map(Some),
-            Task::Commit => self.0.commit(Group::new(entries, changes))?,
+            Task::Resolve(OnFork::RollBack, _) => self.0.rollback(Group::new(entries, changes))?,
+            Task::Commit | Task::Resolve(..) => self.0.commit(Group::new(entries, changes))?,
             Task::Park(fault) => self.0.park(Group::new(entries, changes), fault)?,
             Task::Restore => {
                 let batch = &entries[0].batch;

@@ -2,14 +2,23 @@
 
 use std::time::{Duration, Instant};
 
-use super::Advance;
 use super::job::{Kit, Task};
 use super::track::{Entry, State, Track};
+use super::{Advance, OnFork};
 use crate::protocol::Backoff;
-use crate::wire::Position;
+use crate::wire::{Opening, Position};
 
 /// How long an op waits for another before that is reported.
 pub(super) const LONG_WAIT: Duration = Duration::from_secs(1);
+
+/// A fork that is to be resolved. It is tried until a load shows that the sink has moved.
+pub(super) struct Resolution {
+    pub track: usize,
+    pub policy: OnFork,
+    pub onward: Opening,
+    /// When to try again.
+    pub due: Option<Instant>,
+}
 
 pub(super) struct Lane {
     /// Absent while a job has it, and once the lane is closed.
@@ -25,6 +34,7 @@ pub(super) struct Lane {
     pub load_at: Option<Instant>,
     /// When to commit a retirement, with or without any op.
     pub retire_at: Option<Instant>,
+    pub resolutions: Vec<Resolution>,
     pub backoff: Backoff,
     /// Why the sink itself does not work.
     pub stall: Option<String>,
@@ -42,6 +52,7 @@ impl Lane {
             is_sync_lagging: false,
             load_at,
             retire_at,
+            resolutions: Vec::new(),
             backoff,
             stall,
         }
@@ -51,6 +62,7 @@ impl Lane {
     pub fn is_pending(&self) -> bool {
         self.kit.is_some()
             && (!self.queued.is_empty()
+                || !self.resolutions.is_empty()
                 || self.sync_at.or(self.load_at).or(self.retire_at).is_some())
     }
 
@@ -60,6 +72,7 @@ impl Lane {
             .queued
             .iter()
             .filter_map(|&track| tracks[track].retry_at.or(tracks[track].long_wait_at));
+        let timers = timers.chain(self.resolutions.iter().filter_map(|open| open.due));
         self.load_at.or_else(|| timers.chain(self.sync_at).chain(self.retire_at).min())
     }
 
@@ -83,6 +96,18 @@ impl Lane {
         };
         if self.sync_at.is_some_and(|at| now >= at) || is_asked() {
             return Some(Task::Sync);
+        }
+        if let Some(open) = self.resolutions.iter().find(|open| open.due.is_none_or(|at| now >= at))
+        {
+            let Track { producer, progress, .. } = &tracks[open.track];
+            let advance = Advance {
+                producer: producer.clone(),
+                track: open.track,
+                from: progress.committed,
+                to: open.onward.start(),
+            };
+            self.kit.as_mut()?.changes.advances.push(advance);
+            return Some(Task::Resolve(open.policy, open.onward));
         }
         self.queued.retain(|&index| {
             let track = &mut tracks[index];

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use super::{Checkpoint, Fault, Group, Sink};
-use crate::wire::{Name, Op, Seq};
+use crate::wire::{Name, Op, Position};
 
 type OnPark = Box<dyn FnMut(Op<'_>, &str) + Send>;
 
@@ -17,7 +17,7 @@ pub struct MemorySink<F> {
     on_park: Option<OnPark>,
     checkpoint: Checkpoint,
     /// Where a failed commit got to in each producer. The handler's effects cannot be taken back.
-    handled: BTreeMap<Name, Seq>,
+    handled: BTreeMap<Name, Position>,
 }
 
 impl<F> MemorySink<F>
@@ -41,7 +41,7 @@ where
 #[inline]
 fn visit_new(
     group: &Group<'_>,
-    handled: &mut BTreeMap<Name, Seq>,
+    handled: &mut BTreeMap<Name, Position>,
     mut visit: impl FnMut(Op<'_>) -> Result<(), Fault>,
 ) -> Result<(), Fault> {
     for advance in group.advances() {
@@ -50,11 +50,15 @@ fn visit_new(
     for batch in group.batches() {
         let last = handled.get_mut(batch.producer()).expect("every batch has its advance");
         for op in batch.ops() {
-            if op.seq() > *last {
+            if op.position() > *last {
                 visit(op)?;
-                *last = op.seq();
+                *last = op.position();
             }
         }
+    }
+    // The resolution of a fork may lower a position.
+    for advance in group.advances().iter().filter(|_| group.batches().next().is_none()) {
+        handled.insert(advance.producer.clone(), advance.to);
     }
     Ok(())
 }

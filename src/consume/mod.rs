@@ -21,7 +21,7 @@ mod sink;
 mod track;
 
 pub use batch::Batch;
-pub use builder::{ConsumerBuilder, OnFailure};
+pub use builder::{ConsumerBuilder, OnFailure, OnFork};
 pub use checkpoint::{BadCheckpoint, Checkpoint};
 pub use file::{FileSink, FileSinkError};
 pub use group::{Advance, Group};

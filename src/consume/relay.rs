@@ -3,10 +3,10 @@
 use std::fmt;
 use std::path::Path;
 
-use super::Consumer;
 use super::builder::ConsumerBuilder;
 use super::copies::{Copies, Setup};
 use super::job::Kit;
+use super::{Consumer, OnFork};
 use crate::error::Error;
 use crate::node::Membership;
 use crate::ring::Ring;
@@ -54,6 +54,18 @@ impl RelayBuilder {
         Self { consumer: self.consumer.window(bytes), ..self }
     }
 
+    /// Cuts a copy back when it has ops that the producer's history lacks, instead of halting.
+    ///
+    /// Those ops are then gone from here. Consumers that have them find the fork in their turn.
+    pub fn roll_back_forks(self) -> Self {
+        Self { consumer: self.consumer.on_fork(OnFork::RollBack), ..self }
+    }
+
+    /// Empties a copy when its producer has been recreated, instead of halting.
+    pub fn follow_new_histories(self) -> Self {
+        Self { consumer: self.consumer.follow_new_histories(), ..self }
+    }
+
     /// Keeps every copy for this consumer, even before it has come. It may be repeated.
     pub fn expect_consumer(mut self, consumer: &str) -> Self {
         self.expected.push(consumer.into());
@@ -67,7 +79,7 @@ impl RelayBuilder {
 
     /// Serves the copies in `dir`, and makes one of `capacity` bytes there for each new producer.
     ///
-    /// The copies are served until the node shuts down, even if the relay is stopped.
+    /// The copies are served until the relay is stopped, or the node shuts down.
     ///
     /// # Errors
     /// If a copy cannot be opened, or a name or a setting is not valid.
@@ -81,7 +93,7 @@ impl RelayBuilder {
         }
         crate::ring::checked(capacity)?;
         consumer.start_with(true, |filter| {
-            let copies = Copies::open(membership, dir.as_ref(), capacity, expected, setup)?;
+            let copies = Copies::open(membership, &name, dir.as_ref(), capacity, expected, setup)?;
             Ok((copies.heads(), vec![Kit::with(Box::new(copies), filter)]))
         })
     }

@@ -48,7 +48,8 @@ pub trait Sink<T = ()>: Send + 'static {
 
     /// Stores the effects of the group's ops and the positions that it advances to, atomically.
     ///
-    /// A group may advance a position and hold no op.
+    /// A group may move a position and hold no op. Under [`OnFork::Continue`](super::OnFork::Continue)
+    /// that lowers its seq, and the ops that follow reuse the seqs of those that were kept.
     fn commit(&mut self, group: Group<'_, T>) -> Result<(), Fault>;
 
     /// Makes all earlier commits survive a power loss. Producers then reuse those ops' space.
@@ -70,6 +71,16 @@ pub trait Sink<T = ()>: Send + 'static {
     fn restore(&mut self, piece: Piece<'_>) -> Result<(), Fault> {
         let _ = piece;
         Err("this sink cannot take a snapshot: implement `Sink::restore`".into())
+    }
+
+    /// Undoes one producer's ops after a seq, and stores the position there, atomically.
+    ///
+    /// The group has no ops and one [advance](Group::advances), whose `to().seq` is the last op to
+    /// keep. It is called under [`OnFork::RollBack`](super::OnFork::RollBack). The default refuses.
+    fn rollback(&mut self, group: Group<'_>) -> Result<(), Fault> {
+        let _ = group;
+        Err("this sink cannot roll back: implement `Sink::rollback`, or choose another policy"
+            .into())
     }
 }
 

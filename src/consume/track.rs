@@ -5,9 +5,9 @@ use std::collections::VecDeque;
 use std::mem;
 use std::time::Instant;
 
-use super::Batch;
+use super::{Batch, OnFork};
 use crate::protocol::Backoff;
-use crate::wire::{Asked, Clock, Halt, Name, Position, Progress};
+use crate::wire::{Asked, Clock, Halt, Name, Opening, Position, Progress, Seq};
 
 /// A batch that is not committed yet.
 pub(super) struct Entry {
@@ -45,6 +45,13 @@ impl Entry {
     }
 }
 
+/// An operator's word on a fork at which a track has halted.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Ruling {
+    pub policy: OnFork,
+    pub common: Option<Seq>,
+}
+
 pub(crate) struct Track {
     pub producer: Name,
     pub progress: Progress,
@@ -72,8 +79,11 @@ pub(crate) struct Track {
     pub(super) suspect: Position,
     pub(super) backoff: Backoff,
     pub(super) retry_at: Option<Instant>,
-    /// A halt that the holder has announced. It takes effect once what came before is committed.
-    pub(super) doom: Option<Halt>,
+    /// A halt that the holder has announced and that has yet to take effect, with any way onward.
+    pub(super) doom: Option<(Halt, Option<Opening>)>,
+    /// With the position that it was given for.
+    pub(super) ruling: Option<(Position, Ruling)>,
+    pub(super) is_resolving: bool,
     /// Whether it is on its lane's lists, and on the list of news for the loop.
     pub(super) is_queued: bool,
     pub(super) is_unsynced: bool,
@@ -103,15 +113,22 @@ impl Track {
             backoff: Backoff::default(),
             retry_at: None,
             doom: None,
+            ruling: None,
+            is_resolving: false,
             is_queued: false,
             is_unsynced: false,
             is_news: false,
         }
     }
 
+    /// An operator's word holds only for as long as the track stays where it had halted.
+    pub fn ruling(&self) -> Option<Ruling> {
+        self.ruling.filter(|&(at, _)| at == self.progress.received).map(|(_, ruling)| ruling)
+    }
+
     /// Whether it takes no more batches, now or soon.
     pub fn is_ending(&self) -> bool {
-        self.halt.is_some() || self.doom.is_some()
+        self.halt.is_some() || self.doom.is_some() || self.is_resolving
     }
 
     pub(super) fn entry_mut(&mut self, from: Position) -> Option<&mut Entry> {
@@ -130,7 +147,7 @@ impl Track {
         self.release(self.held);
         self.owed.clear();
         self.taken = position;
-        let durable = self.progress.durable.min(position);
+        let durable = self.progress.durable.within(position);
         self.progress = Progress { received: position, committed: position, durable };
         self.recover();
     }

@@ -4,17 +4,20 @@ use std::fs::{File, TryLockError};
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::thread::{self, JoinHandle};
+use std::thread;
 
 use crossbeam_utils::sync::Parker;
 
 use crate::consume::{Scheduler, pool};
 use crate::ring::{Ring, RingError, Syncer};
 
+/// Waits for the last sync of a ring that has stopped.
+pub(crate) type Joiner = Box<dyn FnOnce() + Send>;
+
 /// The simulator keeps what it is handed, and steps that itself.
 pub(crate) trait Host: Send + Sync {
     /// Steps the syncer until its ring stops. `parker` is the one that its bell wakes.
-    fn run_syncer(&self, syncer: Syncer, parker: Parker) -> io::Result<Option<JoinHandle<()>>>;
+    fn run_syncer(&self, syncer: Syncer, parker: Parker) -> io::Result<Joiner>;
 
     /// Runs the consumer's jobs, as many at once as there are parkers.
     fn run_workers(&self, scheduler: &Arc<Scheduler>, parkers: Vec<Parker>) -> io::Result<()>;
@@ -31,8 +34,9 @@ pub(crate) trait Host: Send + Sync {
 pub(super) struct System;
 
 impl Host for System {
-    fn run_syncer(&self, syncer: Syncer, parker: Parker) -> io::Result<Option<JoinHandle<()>>> {
-        syncer.spawn(parker).map(Some)
+    fn run_syncer(&self, syncer: Syncer, parker: Parker) -> io::Result<Joiner> {
+        let thread = syncer.spawn(parker)?;
+        Ok(Box::new(move || drop(thread.join())))
     }
 
     fn run_workers(&self, scheduler: &Arc<Scheduler>, parkers: Vec<Parker>) -> io::Result<()> {

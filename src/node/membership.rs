@@ -5,7 +5,6 @@ use std::io;
 use std::mem;
 use std::net::{SocketAddr, TcpStream};
 use std::sync::Arc;
-use std::thread::JoinHandle;
 
 use crossbeam_channel::{Receiver, Sender};
 use crossbeam_utils::sync::Parker;
@@ -13,7 +12,7 @@ use parking_lot::{Mutex, MutexGuard};
 
 use super::Peer;
 use super::channel::{Channel, Endpoint, MAX_CHANNELS};
-use super::host::Host;
+use super::host::{Host, Joiner};
 use super::network::{Address, LinkKey};
 use crate::causality::NodeClock;
 use crate::consume::{MAX_PRODUCERS, Scheduler};
@@ -21,9 +20,10 @@ use crate::doorbell::Doorbell;
 use crate::error::Error;
 use crate::event::Events;
 use crate::patience::NoBlocking;
-use crate::ring::{Log, Ring, Stopped, Writer};
+use crate::produce::{Asking, Recall};
+use crate::ring::{Log, Ring, RingError, Stopped, Writer};
 use crate::time::Now;
-use crate::wire::Name;
+use crate::wire::{Cause, Halt, Heirs, Name};
 
 /// A request to the loop.
 pub(crate) enum Command {
@@ -35,11 +35,12 @@ pub(crate) enum Command {
         found: io::Result<Vec<SocketAddr>>,
     },
     AddProducer(Arc<Log>),
-    /// `_done` is dropped once the loop holds nothing of the ring.
-    RemoveProducer {
-        name: Name,
-        _done: Sender<()>,
-    },
+    RemoveProducer(Name),
+    AddDamaged(Name, Halt),
+    Recall(Asking),
+    Recalled(Arc<Recall>),
+    /// It is dropped once the commands before it have been obeyed.
+    Barrier(Sender<()>),
     AddConsumer(Arc<Scheduler>),
     AddChannel(Arc<Endpoint>),
     /// A channel has something to send on this link.
@@ -58,6 +59,8 @@ struct Shared {
     clock: Arc<NodeClock>,
     host: Arc<dyn Host>,
     peers: Mutex<BTreeMap<LinkKey, Peer>>,
+    /// The latest registrations of each origin for which a relay here is a standby.
+    rosters: Mutex<BTreeMap<Name, Heirs>>,
     rng: Mutex<fastrand::Rng>,
     /// `None` once the node has shut down.
     members: Mutex<Option<Members>>,
@@ -73,13 +76,13 @@ struct Members {
 /// Dropping it refuses further appends, and waits for the last sync.
 struct OpenRing {
     log: Arc<Log>,
-    syncer: Option<JoinHandle<()>>,
+    syncer: Option<Joiner>,
 }
 
 impl Drop for OpenRing {
     fn drop(&mut self) {
         self.log.stop(Stopped::Closed);
-        let _ = self.syncer.take().map(JoinHandle::join);
+        self.syncer.take().into_iter().for_each(|join| join());
     }
 }
 
@@ -97,6 +100,7 @@ impl Membership {
             clock: Arc::default(),
             host,
             peers: Mutex::default(),
+            rosters: Mutex::default(),
             rng: Mutex::new(rng),
             members: Mutex::new(Some(Members::default())),
         };
@@ -123,6 +127,17 @@ impl Membership {
         self.0.peers.lock()
     }
 
+    pub fn set_roster(&self, producer: Name, roster: Heirs) {
+        self.0.rosters.lock().insert(producer, roster);
+    }
+
+    /// Has a standby's copy keep ops for the consumers of its origin.
+    pub fn inherit(&self, log: &Log) {
+        if let Some(roster) = self.0.rosters.lock().get(&log.producer).filter(|_| log.is_copy) {
+            log.inherit(roster);
+        }
+    }
+
     /// A generator of its own, which follows from the node's seed.
     pub fn rng(&self) -> fastrand::Rng {
         self.0.rng.lock().fork()
@@ -134,7 +149,8 @@ impl Membership {
         Ok(())
     }
 
-    pub fn add_producer(&self, name: Name, ring: Ring, is_copy: bool) -> Result<Writer, Error> {
+    pub fn add_producer(&self, name: Name, mut ring: Ring, is_copy: bool) -> Result<Writer, Error> {
+        ring.check_term()?;
         let mut members = self.0.members.lock();
         let producers = &mut members.as_mut().ok_or(Error::Closed)?.producers;
         // A relay here may have fetched the node's own ops back from a peer.
@@ -147,11 +163,12 @@ impl Membership {
         let syncer_bell = Doorbell::new(move || unparker.unpark());
         let (writer, mut syncer) =
             ring.start(name.clone(), is_copy, self.0.bell.clone(), syncer_bell, now)?;
+        // A new copy has its roster on disk before it has any op, as it could be promoted at once.
+        self.inherit(&writer.log);
         // The epoch record, and all before it, must be on disk before anything is sent.
         syncer.as_mut().map_or(Ok(()), |syncer| syncer.flush(now.instant))?;
         self.0.clock.retired().iter().for_each(|retired| writer.log.retire(retired));
-        let syncer =
-            syncer.map(|syncer| self.0.host.run_syncer(syncer, parker)).transpose()?.flatten();
+        let syncer = syncer.map(|syncer| self.0.host.run_syncer(syncer, parker)).transpose()?;
         drop(producers.insert(name, OpenRing { log: writer.log.clone(), syncer }));
         self.send(Command::AddProducer(writer.log.clone())).map(|()| writer)
     }
@@ -160,14 +177,37 @@ impl Membership {
         self.0.members.lock().as_ref().is_some_and(|members| members.producers.contains_key(name))
     }
 
-    pub fn remove_producer(&self, log: &Log) {
-        let (done, is_done) = crossbeam_channel::bounded(0);
+    /// Syncs and closes a ring. The loop holds on to it until it has passed a later barrier.
+    pub fn remove_producer(&self, log: &Arc<Log>) {
         let mut members = self.0.members.lock();
-        drop(members.as_mut().and_then(|members| members.producers.remove(&log.producer)));
-        let _ = self.send(Command::RemoveProducer { name: log.producer.clone(), _done: done });
-        drop(members);
+        if let Some(Members { producers, .. }) = &mut *members
+            && producers.get(&log.producer).is_some_and(|open| Arc::ptr_eq(&open.log, log))
+        {
+            drop(producers.remove(&log.producer));
+            let _ = self.send(Command::RemoveProducer(log.producer.clone()));
+        }
+    }
+
+    pub fn report_damage(&self, error: &RingError) -> bool {
+        let &RingError::Damaged { ref producer, first, last, .. } = error else { return false };
+        if let Ok(producer) = Name::new(producer) {
+            let halt = Halt::new(producer.clone(), Cause::Damage { first, last });
+            let _ = self.send(Command::AddDamaged(producer, halt));
+        }
+        true
+    }
+
+    /// It is disconnected once the loop has obeyed the commands so far.
+    pub fn barrier(&self) -> Receiver<()> {
+        let (done, is_done) = crossbeam_channel::bounded(0);
+        let _ = self.send(Command::Barrier(done));
+        is_done
+    }
+
+    /// Waits for the loop to pass a barrier, unless this thread may not wait.
+    pub fn await_loop(&self) {
         if !NoBlocking::applies() {
-            let _ = is_done.recv();
+            let _ = self.barrier().recv();
         }
     }
 

@@ -25,8 +25,8 @@ use self::network::Address;
 use crate::consume::{ConsumerBuilder, RelayBuilder};
 use crate::error::Error;
 use crate::event::Event;
-use crate::produce::Producer;
-use crate::ring::Ring;
+use crate::produce::{Producer, Recovery};
+use crate::ring::{Ring, RingError};
 use crate::wire::Name;
 
 /// One event loop, with its links, its producers and its consumers.
@@ -77,13 +77,33 @@ impl Node {
 
     /// Opens a new epoch of a producer in `ring`, and offers it to every peer.
     ///
-    /// A ring on disk is synced once before this returns.
+    /// A ring on disk is synced once before this returns. If it has lost unsynced ops that consumers
+    /// may hold, this first waits up to 30 s for them to hand those back: see [`recover`](Self::recover).
     ///
     /// # Errors
-    /// If the name is not valid or is taken, or the ring is another producer's or cannot be synced.
+    /// If the name is not valid or is taken, the ring is another producer's, is superseded or cannot
+    /// be synced, or consumers stay silent.
     pub fn producer(&self, name: &str, ring: Ring) -> Result<Producer, Error> {
-        let writer = self.membership.add_producer(Name::new(name)?, ring, false)?;
-        Ok(Producer::new(writer, self.membership.clone()))
+        const HAND_BACK_TIMEOUT: Duration = Duration::from_secs(30);
+        let recovery = self.recover(name, ring)?;
+        // Whoever is still silent is named by `finish`.
+        let _ = recovery.wait(HAND_BACK_TIMEOUT);
+        recovery.finish()
+    }
+
+    /// As [`producer`](Self::producer), but leaves it to the caller how long to wait for consumers
+    /// to hand back a lost tail, and whether to abandon those that stay silent.
+    ///
+    /// # Errors
+    /// If the name is not valid, or the ring is another producer's.
+    pub fn recover(&self, name: &str, ring: Ring) -> Result<Recovery, Error> {
+        Recovery::begin(Name::new(name)?, ring, self.membership.clone())
+    }
+
+    /// Has the consumers of a ring that cannot be opened halt with the range of its damage, instead
+    /// of waiting for it. Returns whether `error` is [`RingError::Damaged`], as others are ignored.
+    pub fn report_damage(&self, error: &RingError) -> bool {
+        self.membership.report_damage(error)
     }
 
     /// Begins a consumer. Producers know it by its name, so keep that with its sink.

@@ -1,11 +1,15 @@
 //! The application's end of a producer: appending, and waiting for consumers.
 
+mod recovery;
 mod wait;
 
 use std::fmt;
 use std::io;
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
+pub use self::recovery::Recovery;
+pub(crate) use self::recovery::{Asking, Recall};
 pub use self::wait::{Registered, Until};
 use crate::causality::{DependsOn, Tracker};
 use crate::error::WaitError;
@@ -23,13 +27,18 @@ pub struct Producer {
     tracker: Tracker,
     timeout: Option<Duration>,
     membership: Membership,
+    handed_back: Option<RangeInclusive<Seq>>,
 }
 
 impl Producer {
-    pub(crate) fn new(writer: Writer, membership: Membership) -> Self {
+    fn new(
+        writer: Writer,
+        membership: Membership,
+        handed_back: Option<RangeInclusive<Seq>>,
+    ) -> Self {
         let tracker =
             Tracker::new(membership.clock().clone(), writer.log.producer.clone(), writer.clock());
-        Self { writer, tracker, timeout: None, membership }
+        Self { writer, tracker, timeout: None, membership, handed_back }
     }
 
     /// Appends one op: any bytes or string, or a [`Draft`] with a key and headers.
@@ -168,6 +177,14 @@ impl Producer {
         self.writer.seq()
     }
 
+    /// The ops that the ring had lost and that consumers handed back, as it was opened.
+    ///
+    /// Every op up to [`appended`](Self::appended) is in the history. Any that the application
+    /// appended after those, before the power failed, reached no running consumer and are gone.
+    pub fn handed_back(&self) -> Option<RangeInclusive<Seq>> {
+        self.handed_back.clone()
+    }
+
     /// The largest payload that fits: [`MAX_RECORD`](crate::MAX_RECORD), or less in a small ring.
     pub fn max_payload(&self) -> usize {
         self.writer.max_body()
@@ -216,6 +233,7 @@ impl Producer {
     /// If the ring could not be synced, or the producer had been superseded.
     pub fn close(self) -> Result<(), Stopped> {
         self.membership.remove_producer(&self.writer.log);
+        self.membership.await_loop();
         match self.writer.log.lock().stopped.clone() {
             None | Some(Stopped::Closed) => Ok(()),
             Some(failure) => Err(failure),

@@ -1,7 +1,7 @@
 //! The holder's end of a subscription: what it may send, and what it asks to hear.
 
 use super::{LinkError, charge};
-use crate::wire::{Asked, Position, Report};
+use crate::wire::{Asked, Position, Report, Seq};
 
 pub(crate) struct Feed {
     /// Any positive credit admits one batch, so this can fall below zero.
@@ -22,6 +22,11 @@ impl Feed {
         let sent = report.progress.received;
         let mut feed = Self { credit: 0, sent, asked, wanted, ask_every, unasked: 0 };
         feed.handle_report(report).map(|()| feed)
+    }
+
+    /// Has every commit reported at once, as others wait for a standby's.
+    pub fn watch_commits(&mut self) {
+        self.wanted.committed = Seq(u64::MAX);
     }
 
     pub fn handle_report(&mut self, report: &Report) -> Result<(), LinkError> {

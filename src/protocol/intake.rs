@@ -14,6 +14,7 @@ pub(crate) struct Intake {
 }
 
 /// Records that are intact, and that follow those before them.
+#[derive(Clone)]
 pub(crate) struct Checked {
     pub records: Chunk,
     pub from: Position,
@@ -24,29 +25,25 @@ pub(crate) struct Checked {
     pub is_plain: bool,
 }
 
-impl Intake {
-    pub fn new(from: Position) -> Self {
-        Self { expected: from, credit: 0, reported: Report::default() }
-    }
-
-    /// Decides on a batch by its header, before any memory is reserved for it.
-    pub fn admit(&self, header: &FrameHeader) -> Result<(), LinkError> {
+impl Checked {
+    pub fn admit(header: &FrameHeader) -> Result<(), LinkError> {
         if header.body_len() > BatchHeader::LEN + MAX_LEN + MAX_BATCH {
             return Err(LinkError::Violation("it sent a batch that is too large"));
-        }
-        if self.credit <= 0 {
-            return Err(LinkError::Violation("it sent a batch without credit"));
         }
         Ok(())
     }
 
-    pub fn check(&mut self, header: &FrameHeader, body: Chunk) -> Result<Checked, LinkError> {
+    pub fn new(
+        header: &FrameHeader,
+        body: Chunk,
+        expected: Option<Position>,
+    ) -> Result<Self, LinkError> {
         let (batch, records) = BatchHeader::ref_from_prefix(&body)
             .ok()
             .filter(|_| header.covers(&body[..BatchHeader::LEN]))
             .ok_or(LinkError::Corrupt("a batch's header"))?;
         let [from, to] = batch.span();
-        if from != self.expected || to < from || records.is_empty() {
+        if expected.is_some_and(|expected| from != expected) || to < from || records.is_empty() {
             return Err(LinkError::Violation("it sent a batch out of order"));
         }
         let (intact_len, end, is_plain) = intact_prefix(records, from);
@@ -54,9 +51,29 @@ impl Intake {
             return Err(LinkError::Corrupt("a record"));
         }
         let (charge, len) = (charge(records.len()), body.len());
-        self.credit -= charge as i64;
-        self.expected = to;
-        Ok(Checked { records: body.narrow(BatchHeader::LEN..len), from, to, charge, is_plain })
+        Ok(Self { records: body.narrow(BatchHeader::LEN..len), from, to, charge, is_plain })
+    }
+}
+
+impl Intake {
+    pub fn new(from: Position) -> Self {
+        Self { expected: from, credit: 0, reported: Report::default() }
+    }
+
+    /// Decides on a batch by its header, before any memory is reserved for it.
+    pub fn admit(&self, header: &FrameHeader) -> Result<(), LinkError> {
+        Checked::admit(header)?;
+        if self.credit <= 0 {
+            return Err(LinkError::Violation("it sent a batch without credit"));
+        }
+        Ok(())
+    }
+
+    pub fn check(&mut self, header: &FrameHeader, body: Chunk) -> Result<Checked, LinkError> {
+        let checked = Checked::new(header, body, Some(self.expected))?;
+        self.credit -= checked.charge as i64;
+        self.expected = checked.to;
+        Ok(checked)
     }
 
     /// A report, if there is news. `room` is the consumer's window less the batches that it holds.

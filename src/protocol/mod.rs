@@ -13,6 +13,7 @@ mod pattern;
 pub(crate) mod resume;
 mod session;
 mod sift;
+mod tail;
 #[cfg(test)]
 mod tests;
 
@@ -26,6 +27,7 @@ pub(crate) use outbox::Outbox;
 pub(crate) use pattern::Patterns;
 pub(crate) use session::{Identity, Session};
 pub(crate) use sift::sift;
+pub(crate) use tail::Tail;
 
 use crate::wire::BatchHeader;
 

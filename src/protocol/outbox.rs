@@ -41,10 +41,16 @@ impl<R: Deref<Target = [u8]>> Outbox<R> {
     }
 
     pub fn batch(&mut self, stream: u32, from: Position, to: Position, records: R) {
+        self.span(FrameKind::Batch, stream, from, to, records);
+    }
+
+    pub fn tail(&mut self, stream: u32, from: Position, to: Position, records: R) {
+        self.span(FrameKind::Tail, stream, from, to, records);
+    }
+
+    fn span(&mut self, kind: FrameKind, stream: u32, from: Position, to: Position, records: R) {
         let header = BatchHeader::new(from, to);
-        self.frame(FrameKind::Batch, stream, records.len(), |body| {
-            body.extend_from_slice(header.as_bytes())
-        });
+        self.frame(kind, stream, records.len(), |body| body.extend_from_slice(header.as_bytes()));
         self.records.push_back((self.bytes.len(), records));
     }
 
@@ -82,6 +88,11 @@ impl<R: Deref<Target = [u8]>> Outbox<R> {
     /// The unsent bytes that it holds in memory of its own.
     pub fn backlog(&self) -> usize {
         self.bytes.len() - self.bytes_sent
+    }
+
+    /// The bytes of records that are waiting.
+    pub fn lent(&self) -> usize {
+        self.records.iter().map(|(_, records)| records.len()).sum()
     }
 
     fn pieces(&self) -> impl Iterator<Item = &[u8]> {

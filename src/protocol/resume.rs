@@ -6,7 +6,7 @@ use crate::wire::{Cause, History, Position};
 pub(crate) fn judge(history: &History, position: Position) -> Result<(), Cause> {
     let History { birth, base, ref openings, head } = *history;
     if position != Position::START && position.epoch < birth {
-        return Err(Cause::UnknownEpoch { position });
+        return Err(Cause::Recreated { position });
     }
     if position < base {
         return Err(Cause::Gap { position, base });

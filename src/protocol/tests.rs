@@ -153,9 +153,8 @@ fn a_position_is_judged_by_where_it_lies_against_the_history() {
     for position in [Position::START, at(10, 3), at(20, 4)] {
         assert_eq!(judge(position), Cause::Gap { position, base });
     }
-    for position in [at(9, 1), at(25, 9)] {
-        assert_eq!(judge(position), Cause::UnknownEpoch { position });
-    }
+    assert_eq!(judge(at(9, 1)), Cause::Recreated { position: at(9, 1) });
+    assert_eq!(judge(at(25, 9)), Cause::UnknownEpoch { position: at(25, 9) });
     for position in [at(40, 16), at(41, 2)] {
         assert_eq!(judge(position), Cause::Superseded { position, head });
     }

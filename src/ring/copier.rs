@@ -5,8 +5,9 @@ use std::sync::Arc;
 use super::AppendError;
 use super::log::Log;
 use super::writer::Writer;
-use crate::wire::record::{Kind, Records};
-use crate::wire::{Clock, MAX_CLOCK, Name, Opening, Oversize, Position};
+use crate::time::coarse_wall_us;
+use crate::wire::record::{self, Kind, Records};
+use crate::wire::{Clock, Field, MAX_CLOCK, Name, Opening, Oversize, Position};
 
 pub(crate) struct Copier {
     writer: Writer,
@@ -29,6 +30,21 @@ impl Copier {
 
     pub fn retire(&mut self, producer: &Name) {
         self.clock.retain(|other, _| other != producer);
+    }
+
+    /// Enters an epoch that follows the head, if there is room, so that no holder of a branch that
+    /// has lost can lead the copy back along that.
+    pub fn enter(&mut self, opening: Opening) {
+        let mut bytes = Vec::new();
+        record::put(
+            &mut bytes,
+            Kind::Epoch,
+            &Clock::default(),
+            opening.parent,
+            coarse_wall_us(),
+            |body| opening.put(body),
+        );
+        let _ = self.copy(Records::new(&bytes, opening.parent));
     }
 
     /// Stores the checked records that follow the head, for as long as there is room.
@@ -59,6 +75,9 @@ impl Copier {
                     }
                 }
             })?;
+            if record.after.epoch != record.before.epoch {
+                self.writer.log.entered();
+            }
         }
     }
 }

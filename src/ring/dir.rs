@@ -16,7 +16,7 @@ use super::header::{self, BadLabel, Header, RECORDS_AT};
 use super::map::Mapping;
 use super::{MAX_CAPACITY, MIN_CAPACITY, RingError};
 
-const MAPPED: &str = "ring.mapped";
+pub(super) const MAPPED: &str = "ring.mapped";
 pub(super) const SYNCED: &str = "ring.synced";
 const UNFINISHED: &str = "ring.new";
 
@@ -46,20 +46,48 @@ pub(super) fn open(dir: &Path, capacity: u64) -> Result<(Mapping, File), RingErr
     }
 
     let synced = options().open(&path).map_err(failed(capacity))?;
-    let capacity = match header::decode_label(&front(&synced).map_err(failed(capacity))?) {
+    let capacity = read_capacity(dir, &synced)?;
+    // A copy of the directory may have holes, which a full disk would turn into SIGBUS.
+    allocate(&synced, RECORDS_AT + capacity).map_err(failed(capacity))?;
+    allocate(&mapped, capacity).map_err(failed(capacity))?;
+    Ok((Mapping::file(mapped, capacity as usize).map_err(failed(capacity))?, synced))
+}
+
+pub(super) fn require(dir: &Path) -> Result<(), RingError> {
+    match dir.join(SYNCED).metadata() {
+        Err(error)
+            if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) =>
+        {
+            Err(RingError::Missing(dir.into()))
+        }
+        Ok(about) if !about.is_file() => Err(RingError::Missing(dir.into())),
+        found => found.map(drop).map_err(|error| explain(dir, 0, error)),
+    }
+}
+
+/// Checks the label and the length of a synced file that has just been opened.
+pub(super) fn read_capacity(dir: &Path, synced: &File) -> Result<u64, RingError> {
+    let failed = |error| explain(dir, 0, error);
+    let unreadable = |reason| RingError::Unreadable { path: dir.join(SYNCED), reason };
+    let capacity = match header::decode_label(&front(synced).map_err(failed)?) {
         Ok(capacity) if (MIN_CAPACITY..=MAX_CAPACITY).contains(&capacity) => capacity,
         Ok(_) | Err(BadLabel::Unreadable) => return Err(unreadable("its label is not a ring's")),
         Err(BadLabel::Version(version)) => {
             return Err(RingError::Version { dir: dir.into(), version });
         }
     };
-    if synced.metadata().map_err(failed(capacity))?.len() < RECORDS_AT + capacity {
+    if synced.metadata().map_err(failed)?.len() < RECORDS_AT + capacity {
         return Err(unreadable("it has been cut short"));
     }
-    // A copy of the directory may have holes, which a full disk would turn into SIGBUS.
-    allocate(&synced, RECORDS_AT + capacity).map_err(failed(capacity))?;
-    allocate(&mapped, capacity).map_err(failed(capacity))?;
-    Ok((Mapping::file(mapped, capacity as usize).map_err(failed(capacity))?, synced))
+    Ok(capacity)
+}
+
+pub(super) fn read_header(dir: &Path, disk: &dyn Disk) -> Result<Header, RingError> {
+    let header = Header::read(disk).map_err(|error| explain(dir, 0, error))?;
+    header.filter(Header::is_plausible).ok_or_else(|| RingError::Unreadable {
+        path: dir.join(SYNCED),
+        reason: "both of its headers are damaged",
+    })
 }
 
 fn create(dir: &Path, mapped: &File, capacity: u64) -> io::Result<()> {

@@ -60,12 +60,14 @@ pub enum RingError {
     },
     /// Ops that had been synced fail their checksums.
     #[error(
-        "damage in the ring in {dir:?}: synced ops {first} to {last} cannot be read. Restore the directory from a copy"
+        "damage in the ring in {dir:?}: synced ops {first} to {last} cannot be read. Restore the directory from a backup, or promote a relay's copy"
     )]
     #[non_exhaustive]
     Damaged {
         /// The ring's directory.
         dir: PathBuf,
+        /// The producer whose ops it holds.
+        producer: String,
         /// The first op that cannot be read.
         first: Seq,
         /// The last op known to have been synced.
@@ -84,9 +86,23 @@ pub enum RingError {
     },
     /// A relay's copy was opened as a producer's own ring, or the other way round.
     #[error(
-        "this ring cannot serve both a relay and the producer {0:?} itself: use another directory"
+        "this ring cannot serve both a relay and the producer {0:?} itself: promote or demote it, or use another directory"
     )]
     OtherRole(String),
+    /// There is no ring to open, or it has never held a producer.
+    #[error("there is no ring in {0:?}: check the path")]
+    Missing(PathBuf),
+    /// A promotion needs a higher term.
+    #[error(
+        "term {given} is not above term {highest}, which this ring has seen: choose one above every term that the producer has had"
+    )]
+    #[non_exhaustive]
+    Term {
+        /// The term that was asked for.
+        given: u32,
+        /// The highest that the ring knows of.
+        highest: u32,
+    },
     /// No more consumers can be registered.
     #[error("a ring registers at most {} consumers: forget some", registry::MAX_CONSUMERS)]
     TooManyConsumers,
@@ -117,6 +133,9 @@ pub enum Stopped {
     /// A later opening of the same producer is at work elsewhere.
     #[error(transparent)]
     Superseded(Halt),
+    /// A record that was appended and not yet synced can no longer be read.
+    #[error(transparent)]
+    Damaged(Halt),
 }
 
 /// Nothing was appended.

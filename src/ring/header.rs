@@ -8,14 +8,16 @@ use std::io;
 use super::disk::Disk;
 use super::index::Cursor;
 use super::registry::{MAX_CONSUMERS, Stored};
-use crate::wire::{Clock, Epoch, Field, MAX_CLOCK, Malformed, Name, fields, seal, unseal};
+use crate::wire::{
+    Clock, Epoch, Field, MAX_CLOCK, Malformed, Name, Position, fields, seal, unseal,
+};
 
 const MAGIC: &[u8; 8] = b"oncering";
 pub(super) const VERSION: u32 = 1;
 
 const LABEL_LEN: u64 = 4096;
-const SLOT_LEN: u64 = 1088 << 10;
-const _: () = assert!(SLOT_LEN as usize >= 1024 + MAX_CLOCK + MAX_CONSUMERS * (256 + 31));
+const SLOT_LEN: u64 = 1152 << 10;
+const _: () = assert!(SLOT_LEN as usize >= 1024 + MAX_CLOCK + MAX_CONSUMERS * (256 + 45));
 
 /// Where the records begin.
 pub(super) const RECORDS_AT: u64 = LABEL_LEN + 2 * SLOT_LEN;
@@ -51,6 +53,13 @@ pub(super) struct Header {
     pub producer: Option<Name>,
     /// Whether it is a relay's copy of that producer.
     pub is_copy: bool,
+    /// The term of its next opening, if it has been promoted.
+    pub term: u32,
+    /// Where an origin of a higher term has been met. It is not opened again as an origin.
+    pub superseded: Option<Position>,
+    /// The last epoch that a copy had as the origin. It may end with ops that were never released, so
+    /// the copy releases nothing until it has entered a later epoch or been cut back.
+    pub demoted: Option<Epoch>,
     pub birth: Epoch,
     pub tail: Cursor,
     /// What the ops below the tail depend on.
@@ -59,7 +68,19 @@ pub(super) struct Header {
     pub synced: Cursor,
     pub consumers: Vec<Stored>,
 }
-fields!(Header { generation, producer, is_copy, birth, tail, tail_clock, synced, consumers });
+fields!(Header {
+    generation,
+    producer,
+    is_copy,
+    term,
+    superseded,
+    demoted,
+    birth,
+    tail,
+    tail_clock,
+    synced,
+    consumers
+});
 
 impl Header {
     /// The latest intact header.

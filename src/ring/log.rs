@@ -8,29 +8,37 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 use super::index::{Cursor, Index, Span, Unreadable};
 use super::map::Map;
 use super::registry::{Registration, Registry};
+use super::release::{Mode, Reach};
 use super::retention::Policy;
+use super::witness::Witness;
 use super::{Snapshots, Stopped};
 use crate::doorbell::Doorbell;
-use crate::wire::{Asked, Cause, Epoch, Name, Opening, Report};
+use crate::wire::{Asked, Cause, Epoch, Heirs, Name, Offer, Opening, Position, Report};
 
 pub(crate) struct Log {
     pub producer: Name,
     /// Whether it is a relay's copy, and not the origin.
     pub is_copy: bool,
+    pub(super) demoted: Option<Epoch>,
     pub snapshots: Option<Snapshots>,
+    pub(super) mode: Mode,
     pub(super) map: Arc<Map>,
     pub(super) state: Mutex<State>,
     /// Notified when there may be room, or progress that somebody waits for.
     pub changed: Condvar,
     /// `state.synced.offset`, readable without the lock.
     pub(super) synced: AtomicU64,
+    /// Whether this opening's epoch record is synced. Until then nothing leaves early.
+    pub(super) has_opened: AtomicBool,
+    /// The offset that all standbys have reached, or the highest there is if there are none.
+    pub(super) replicated: AtomicU64,
     /// `state.stopped.is_some()`, readable without the lock.
     pub(super) stopped: AtomicBool,
     /// Counts the changes to the state that the loop has to act on.
     pub(super) news: AtomicU64,
     pub(super) loop_bell: Arc<Doorbell>,
-    /// Rung by each append to a ring in memory, and armed only while a subscription waits for one.
-    /// It counts in `answers` and rings the loop's bell, so appends to a backlog wake nobody.
+    /// Rung by each append that may leave at once, and armed only while somebody waits for one. It
+    /// counts in `answers` and rings the other bells, so appends to a backlog wake nobody.
     pub(super) append_bell: Arc<Doorbell>,
     pub(super) answers: Arc<AtomicU64>,
     /// A ring in memory has no syncer.
@@ -55,8 +63,19 @@ pub(crate) struct State {
     /// Where a writer that lacks room needs the tail to be.
     pub(super) wanted: u64,
     pub synced: Cursor,
+    pub(super) replicated: Cursor,
+    /// The furthest that unsynced ops have been sent, and the note of that.
+    pub(super) sent: Position,
+    pub(super) witness: Option<Witness>,
     pub(super) asked: Asked,
     pub stopped: Option<Stopped>,
+}
+
+impl State {
+    /// The first position that the ring has in its latest epoch.
+    pub(super) fn latest(&self) -> Position {
+        self.openings.last().map_or(self.index.base(), |opening| opening.start())
+    }
 }
 
 impl Log {
@@ -72,10 +91,14 @@ impl Log {
         self.syncer_bell.is_some()
     }
 
-    /// The offset up to which records may be sent.
-    #[inline]
-    pub(super) fn released(&self) -> u64 {
-        if self.is_on_disk() { self.synced.load(Ordering::Acquire) } else { self.map.head() }
+    /// Notes that a copy has entered an epoch.
+    pub(super) fn entered(&self) {
+        self.replicate(&mut self.lock());
+        self.tell_loop();
+    }
+
+    pub fn offer(&self) -> Offer {
+        Offer { latest: self.lock().latest(), is_copy: self.is_copy }
     }
 
     /// Changes whenever the loop has something new to send or to do.
@@ -84,10 +107,10 @@ impl Log {
     }
 
     /// Whether anything is released after `cursor`. If not, the version changes once there is.
-    pub fn has_more(&self, cursor: Cursor) -> bool {
-        cursor.offset < self.released() || {
+    pub fn has_more(&self, cursor: Cursor, reach: Reach) -> bool {
+        cursor.offset < self.released(reach) || {
             self.append_bell.arm();
-            cursor.offset < self.released()
+            cursor.offset < self.released(reach)
         }
     }
 
@@ -107,20 +130,38 @@ impl Log {
     }
 
     pub fn report(&self, consumer: &Name, report: Report) {
-        self.update(consumer, |known| {
-            (known.progress, known.stall) = (report.progress, report.stall)
+        self.change_registry(|state| {
+            if let Some(known) = state.registry.consumers.get_mut(consumer) {
+                state.registry.moves +=
+                    u64::from(known.progress.durable != report.progress.durable);
+                (known.progress, known.stall) = (report.progress, report.stall);
+            }
         });
     }
 
     /// Changes what is known of a consumer, if it is registered.
     pub fn update(&self, consumer: &Name, change: impl FnOnce(&mut Registration)) {
-        self.lock().registry.consumers.get_mut(consumer).map(change);
-        self.progressed();
+        self.change_registry(|state| state.registry.consumers.get_mut(consumer).map(change));
     }
 
     pub fn unsubscribe(&self, consumer: &Name) {
-        self.lock().registry.unsubscribe(consumer);
+        self.change_registry(|state| state.registry.unsubscribe(consumer, state.sent));
+    }
+
+    pub fn inherit(&self, roster: &Heirs) {
+        self.change_registry(|state| state.registry.inherit(roster));
+    }
+
+    pub(super) fn change_registry<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+        let mut state = self.lock();
+        let result = change(&mut state);
+        if !self.mode.standbys.is_empty() || self.demoted.is_some() {
+            self.replicate(&mut state);
+            self.tell_loop();
+        }
+        drop(state);
         self.progressed();
+        result
     }
 
     /// Leaves a producer out of the clocks with which subscriptions begin.
@@ -130,29 +171,40 @@ impl Log {
 
     /// Returns whether the consumer was registered.
     pub fn forget(&self, consumer: &str) -> bool {
-        let removed = self.lock().registry.remove(consumer);
-        self.progressed();
+        let removed = self.change_registry(|state| state.registry.remove(consumer));
+        self.tell_loop();
         removed
     }
 
-    pub(super) fn progressed(&self) {
+    fn progressed(&self) {
         self.changed.notify_all();
         self.tell_syncer();
     }
 
     /// The released records after `cursor`: at most `max_len` bytes of them, or just one.
-    pub fn span(&self, cursor: &mut Cursor, max_len: usize) -> Result<Option<Span>, Cause> {
-        let released = self.released();
-        if cursor.offset >= released {
-            return Ok(None);
+    pub fn span(
+        &self,
+        cursor: &mut Cursor,
+        reach: Reach,
+        max_len: usize,
+    ) -> Result<Option<Span>, Cause> {
+        // Under the lock, so that nothing leaves early once a stop has fixed what has been sent.
+        let mut state = self.lock();
+        let span = state.index.span(&self.map, cursor, self.released(reach), max_len).map_err(
+            |error| match error {
+                Unreadable::Reclaimed => {
+                    Cause::Gap { position: cursor.position, base: state.index.base() }
+                }
+                Unreadable::Damaged => Cause::damage_at(cursor.position.seq.plus(1)),
+            },
+        )?;
+        if let Some(span) =
+            span.as_ref().filter(|span| reach.is_early && span.to.position > state.sent)
+        {
+            state.sent = span.to.position;
+            state.witness.iter_mut().for_each(|witness| witness.note(span.to.position.seq));
         }
-        let state = self.lock();
-        state.index.span(&self.map, cursor, released, max_len).map_err(|error| match error {
-            Unreadable::Reclaimed => {
-                Cause::Gap { position: cursor.position, base: state.index.base() }
-            }
-            Unreadable::Damaged => Cause::Damage { first: cursor.position.seq.plus(1) },
-        })
+        Ok(span)
     }
 
     /// What waiters and a blocked writer want consumers to report promptly.
@@ -175,6 +227,8 @@ impl Log {
             state.stopped = Some(reason);
         }
         self.stopped.store(true, Ordering::Relaxed);
+        let sent = state.sent;
+        state.registry.cap_holds(sent);
         drop(state);
         self.progressed();
         self.tell_loop();

@@ -44,7 +44,8 @@ impl Mapping {
         Ok(Self { raw, _locked: None })
     }
 
-    /// Maps a file whose blocks are all allocated, and which this process has locked.
+    /// Maps a file whose blocks are all allocated, and which this process has locked, or has made
+    /// where no other would write it.
     pub fn file(locked: File, capacity: usize) -> io::Result<Self> {
         if locked.metadata()?.len() < capacity as u64 {
             return Err(io::ErrorKind::UnexpectedEof.into());

@@ -7,27 +7,31 @@ mod copier;
 mod dir;
 mod disk;
 mod error;
+mod handback;
 mod header;
 mod index;
+mod inspect;
 mod log;
 mod map;
 mod recovery;
 mod registry;
+mod release;
 mod retention;
+mod role;
 mod seek;
+mod start;
 mod syncer;
 #[cfg(test)]
 pub(crate) mod tests;
+mod witness;
 mod writer;
 
 use std::fmt;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
-use parking_lot::{Condvar, Mutex};
 use xxhash_rust::xxh3::xxh3_128;
 
 pub(crate) use self::copier::Copier;
@@ -36,21 +40,23 @@ use self::disk::Disk;
 pub use self::error::{AppendError, RingError, Stopped};
 use self::header::Header;
 pub(crate) use self::index::Cursor;
+pub use self::inspect::{Inspection, Kept};
 pub(crate) use self::log::Log;
-use self::log::State;
+
 pub(crate) use self::map::Lease;
 use self::map::Mapping;
 use self::recovery::{Contents, Failure};
 pub(crate) use self::registry::{MAX_CONSUMERS, Registration};
 use self::registry::{Registry, RegistryFull};
+use self::release::Mode;
+pub(crate) use self::release::Reach;
+pub use self::release::Release;
 use self::retention::Policy;
 pub(crate) use self::seek::Refusal;
 pub(crate) use self::syncer::Syncer;
 pub(crate) use self::writer::Writer;
 use crate::consume::Fault;
-use crate::doorbell::Doorbell;
-use crate::time::Now;
-use crate::wire::{Asked, Name, Opening, Position, Retention, Seq};
+use crate::wire::{Name, Position, Retention, Seq};
 
 /// Makes a snapshot: the last op that it covers, and its bytes.
 pub(crate) type Snapshots =
@@ -65,6 +71,7 @@ const MAX_CAPACITY: u64 = 1 << 40;
 /// Hand it to [`Node::producer`](crate::Node::producer). A record takes 16 bytes more than its
 /// payload, and when the ring is full, appends wait.
 pub struct Ring {
+    dir: PathBuf,
     mapping: Mapping,
     disk: Option<Box<dyn Disk>>,
     header: Header,
@@ -73,12 +80,17 @@ pub struct Ring {
     capacity: u64,
     policy: Policy,
     snapshots: Option<Snapshots>,
+    mode: Mode,
+    /// Where witnesses are kept, and how far the last opening's says that unsynced ops went.
+    witnesses: Option<PathBuf>,
+    witnessed: Option<Position>,
 }
 
 impl Ring {
     /// A ring of `capacity` bytes that ends with the process.
     ///
-    /// Each one is a new history, so a consumer that followed an earlier one halts.
+    /// Each one is a new history, so a consumer that followed an earlier one halts, unless it
+    /// [follows new histories](crate::ConsumerBuilder::follow_new_histories).
     ///
     /// # Errors
     /// If `capacity` is not from 4 KiB to 1 TiB, or the memory cannot be had.
@@ -86,18 +98,28 @@ impl Ring {
         let mapping = Mapping::anonymous(checked(capacity)? as usize).map_err(|error| {
             RingError::Io { action: format!("map a ring of {capacity} bytes"), error }
         })?;
-        let (header, registry, policy) = Default::default();
-        let contents = Contents::empty(&header, capacity);
-        Ok(Self {
+        let header = Header::default();
+        Ok(Self::new(mapping, Contents::empty(&header, capacity), header))
+    }
+
+    fn new(mut mapping: Mapping, contents: Contents, header: Header) -> Self {
+        let (dir, disk, policy, snapshots, mode, witnesses, witnessed) = Default::default();
+        let (registry, capacity) =
+            (Registry::from_stored(&header.consumers), mapping.bytes_mut().len() as u64);
+        Self {
+            dir,
             mapping,
-            disk: None,
+            disk,
             header,
             contents,
             registry,
             capacity,
             policy,
-            snapshots: None,
-        })
+            snapshots,
+            mode,
+            witnesses,
+            witnessed,
+        }
     }
 
     /// Opens and recovers the ring in `dir`, or makes one of `capacity` bytes there.
@@ -108,34 +130,61 @@ impl Ring {
     /// If the ring is open elsewhere, the disk lacks space, or what was synced is damaged.
     pub fn open(dir: impl AsRef<Path>, capacity: u64) -> Result<Self, RingError> {
         let (mapping, synced) = dir::open(dir.as_ref(), checked(capacity)?)?;
-        Self::recover(dir.as_ref(), mapping, Box::new(synced))
+        Self::recover(dir.as_ref(), mapping, Box::new(synced), witness::system_dir())
     }
 
-    fn recover(dir: &Path, mut mapping: Mapping, disk: Box<dyn Disk>) -> Result<Self, RingError> {
+    /// As [`open`](Self::open), but fails with [`RingError::Missing`] instead of making a ring.
+    pub fn open_existing(dir: impl AsRef<Path>) -> Result<Self, RingError> {
+        dir::require(dir.as_ref())?;
+        Self::open(dir, MIN_CAPACITY)
+    }
+
+    fn recover(
+        dir: &Path,
+        mut mapping: Mapping,
+        disk: Box<dyn Disk>,
+        witnesses: Option<PathBuf>,
+    ) -> Result<Self, RingError> {
         let capacity = mapping.bytes_mut().len() as u64;
-        let header = Header::read(&*disk).map_err(|error| dir::explain(dir, capacity, error))?;
-        let header = header.filter(Header::is_plausible).ok_or_else(|| RingError::Unreadable {
-            path: dir.join(dir::SYNCED),
-            reason: "both of its headers are damaged",
-        })?;
-        let contents = match Contents::recover(&header, &*disk, mapping.bytes_mut()) {
+        let failed = |error| dir::explain(dir, capacity, error);
+        let header = dir::read_header(dir, &*disk)?;
+        // It may have come from the cache, and everything from here on relies on its being durable.
+        header.write(&*disk).and_then(|()| disk.sync()).map_err(failed)?;
+        let contents = match Contents::recover(&header, &*disk, mapping.bytes_mut(), Position::END)
+        {
             Ok(contents) => contents,
-            Err(Failure::Io(error)) => return Err(dir::explain(dir, capacity, error)),
+            Err(Failure::Io(error)) => return Err(failed(error)),
             Err(Failure::Damaged { first, last }) => {
-                return Err(RingError::Damaged { dir: dir.into(), first, last });
+                let producer = header.producer.as_deref().unwrap_or_default().into();
+                return Err(RingError::Damaged { dir: dir.into(), producer, first, last });
             }
         };
-        let (registry, policy) = (Registry::from_stored(&header.consumers), Policy::default());
+        let witnessed = witnesses
+            .as_ref()
+            .zip(header.producer.as_ref())
+            .and_then(|(dir, producer)| witness::read(dir, producer, contents.head.position.epoch));
         Ok(Self {
-            mapping,
+            dir: dir.into(),
             disk: Some(disk),
-            header,
-            contents,
-            registry,
-            capacity,
-            policy,
-            snapshots: None,
+            witnesses,
+            witnessed,
+            ..Self::new(mapping, contents, header)
         })
+    }
+
+    /// Sets when ops leave the ring: by default once they are synced. A relay's copy ignores it.
+    ///
+    /// A standby is expected as a required consumer. While one is away nothing is released to the
+    /// rest, unless it is [forgotten](crate::Producer::forget).
+    ///
+    /// # Errors
+    /// If a standby's name is not valid, or 2,048 consumers are registered.
+    pub fn release(&mut self, release: Release<'_>) -> Result<(), RingError> {
+        let names = if let Release::Replicated(names) = release { names } else { &[] };
+        let standbys = names.iter().map(|name| Name::new(name)).collect::<Result<_, _>>()?;
+        names.iter().try_for_each(|name| self.expect_consumer_with(name, Retention::Required))?;
+        self.mode = Mode { is_early: release != Release::Synced && self.disk.is_some(), standbys };
+        Ok(())
     }
 
     /// Registers a consumer in advance, so that ops are kept for it even if others come first.
@@ -217,74 +266,6 @@ impl Ring {
     /// The last op ever appended, which is also how many there have been.
     pub fn appended(&self) -> Seq {
         self.contents.head.position.seq
-    }
-
-    /// Opens a new epoch, unless it is a copy. Nothing is released until a ring on disk has been flushed by its syncer,
-    /// which sleeps on `syncer_bell`.
-    pub(crate) fn start(
-        self,
-        producer: Name,
-        is_copy: bool,
-        loop_bell: Arc<Doorbell>,
-        syncer_bell: Doorbell,
-        now: Now,
-    ) -> Result<(Writer, Option<Syncer>), RingError> {
-        let Self { mapping, disk, header, contents, registry, policy, snapshots, .. } = self;
-        if let Some(owner) = header.producer.as_ref().filter(|&owner| *owner != producer) {
-            let (owner, wanted) = (owner.to_string(), producer.to_string());
-            return Err(RingError::OtherProducer { owner, wanted });
-        }
-        if header.producer.is_some() && header.is_copy != is_copy {
-            return Err(RingError::OtherRole(producer.to_string()));
-        }
-        let Contents { index, mut openings, head } = contents;
-        let opening = (!is_copy).then(|| Opening {
-            epoch: head.position.epoch.next(now.wall_us),
-            parent: head.position,
-        });
-        openings.extend(opening);
-        let (pen, map) = mapping.share(index.tail.offset..head.offset);
-        let first = openings.first().filter(|first| first.parent == Position::START);
-        let state = State {
-            birth: first.map_or(header.birth, |first| first.epoch),
-            policy,
-            evicted: Vec::new(),
-            wants_leases_back: false,
-            reusable: index.tail.offset,
-            index,
-            openings,
-            registry,
-            stored_revision: 0,
-            wanted: 0,
-            // What the header does not vouch for is written again: it may have been read from a
-            // cache that a failed sync left marked as clean.
-            synced: header.synced,
-            asked: Asked::default(),
-            stopped: None,
-        };
-        let answers = Arc::new(AtomicU64::new(0));
-        let (count, bell) = (answers.clone(), loop_bell.clone());
-        let append_bell = Doorbell::new(move || {
-            count.fetch_add(1, Ordering::Release);
-            bell.ring();
-        });
-        let log = Arc::new(Log {
-            producer,
-            is_copy,
-            snapshots,
-            map,
-            state: Mutex::new(state),
-            changed: Condvar::new(),
-            synced: AtomicU64::new(header.synced.offset),
-            stopped: AtomicBool::new(false),
-            news: AtomicU64::new(0),
-            loop_bell,
-            append_bell: Arc::new(append_bell),
-            answers,
-            syncer_bell: disk.is_some().then(|| Arc::new(syncer_bell)),
-        });
-        let syncer = disk.map(|disk| Syncer::new(log.clone(), disk, header));
-        Ok((Writer::open(log, pen, head.position, opening), syncer))
     }
 }
 

@@ -7,19 +7,23 @@
 //! | only the mapping | take it and go on there: the process died before syncing it |
 //! | neither file | this is the head: the rest was never appended, or lost with the power |
 
-use std::io;
+use std::{io, thread};
 
 use super::disk::Disk;
 use super::header::{Header, RECORDS_AT};
 use super::index::{Cursor, Index};
 use crate::wire::record::{HEADER_LEN, Kind, MAX_LEN, Record};
-use crate::wire::{Opening, Seq};
+use crate::wire::{Opening, Position, Seq};
+
+const CHUNK_LEN: usize = 256 << 10;
 
 /// What lies between the tail and the head.
 pub(super) struct Contents {
     pub index: Index,
     pub openings: Vec<Opening>,
     pub head: Cursor,
+    /// A scan passes no record that ends beyond this.
+    pub limit: Position,
 }
 
 pub(super) enum Failure {
@@ -30,34 +34,96 @@ pub(super) enum Failure {
 impl Contents {
     pub fn empty(header: &Header, capacity: u64) -> Self {
         let index = Index::new(header.tail, header.tail_clock.clone(), capacity);
-        Self { index, openings: Vec::new(), head: header.tail }
+        Self { index, openings: Vec::new(), head: header.tail, limit: Position::END }
     }
 
-    /// Leaves every recovered record in `mapped`. The synced file is only read.
-    pub fn recover(header: &Header, disk: &dyn Disk, mapped: &mut [u8]) -> Result<Self, Failure> {
-        let mut contents = Self::empty(header, mapped.len() as u64);
-        contents.scan_synced(disk, mapped).map_err(Failure::Io)?;
-        if contents.head.offset < header.synced.offset {
-            let first = contents.head.position.seq.plus(1);
-            return Err(Failure::Damaged { first, last: header.synced.position.seq.max(first) });
+    /// Leaves every record up to `limit` in `mapped`. The synced file is only read.
+    pub fn recover(
+        header: &Header,
+        disk: &dyn Disk,
+        mapped: &mut [u8],
+        limit: Position,
+    ) -> Result<Self, Failure> {
+        let capacity = mapped.len();
+        let empty = || Self { limit, ..Self::empty(header, capacity as u64) };
+        let mut contents = empty();
+        if !contents.scan_agreed(header, disk, mapped) {
+            contents = empty();
+        }
+        let mend = |index, records: &[u8], _| {
+            // Writing equal bytes would only give the kernel pages to write back.
+            let place = &mut mapped[index..index + records.len()];
+            if place != records {
+                place.copy_from_slice(records);
+            }
+            Ok(())
+        };
+        contents.scan_file(disk, RECORDS_AT, capacity, mend).map_err(Failure::Io)?;
+        if let Some((first, last)) = contents.damage(header).filter(|_| limit == Position::END) {
+            return Err(Failure::Damaged { first, last });
         }
         loop {
-            let index = contents.head_index(mapped);
-            if contents.scan(&mapped[index..], mapped.len() - index, mapped.len()) == 0 {
+            let index = contents.head_index(capacity);
+            if contents.scan(&mapped[index..], capacity - index, capacity) == 0 {
                 return Ok(contents);
             }
         }
     }
 
-    fn scan_synced(&mut self, disk: &dyn Disk, mapped: &mut [u8]) -> io::Result<()> {
-        const CHUNK_LEN: usize = 1 << 20;
+    /// The quick way over what the header vouches for: one thread checks the records in the mapping,
+    /// while another compares that with the synced file. Returns whether the two agree.
+    fn scan_agreed(&mut self, header: &Header, disk: &dyn Disk, mapped: &[u8]) -> bool {
+        let capacity = mapped.len();
+        let (start, len) = (
+            self.head_index(capacity),
+            (header.synced.offset - header.tail.offset).min(capacity as u64) as usize,
+        );
+        let laps = [start..capacity.min(start + len), 0..(start + len).saturating_sub(capacity)];
+        let compare = || {
+            let mut chunk = vec![0; CHUNK_LEN.min(len)];
+            let mut parts = laps.iter().flat_map(|lap| {
+                (lap.start..).step_by(CHUNK_LEN).zip(mapped[lap.clone()].chunks(CHUNK_LEN))
+            });
+            parts.all(|(index, part)| {
+                let chunk = &mut chunk[..part.len()];
+                disk.read_at(chunk, RECORDS_AT + index as u64).is_ok() && chunk == part
+            })
+        };
+        thread::scope(|scope| {
+            let helper = (len > CHUNK_LEN)
+                .then(|| thread::Builder::new().spawn_scoped(scope, compare).ok())
+                .flatten();
+            let is_whole = laps.iter().all(|lap| {
+                lap.is_empty()
+                    || self.scan(&mapped[lap.clone()], capacity - lap.start, capacity) >= lap.len()
+            });
+            helper.map_or_else(compare, |helper| helper.join().unwrap_or(false)) && is_whole
+        })
+    }
+
+    /// The synced ops that a scan of the synced file has not reached.
+    pub fn damage(&self, header: &Header) -> Option<(Seq, Seq)> {
+        let first = self.head.position.seq.plus(1);
+        (self.head.offset < header.synced.offset)
+            .then(|| (first, header.synced.position.seq.max(first)))
+    }
+
+    /// Moves the head through a file whose records begin at `records_at`. `visit` is given each run of
+    /// them, after its place in the lap, and the position before it. A run may end with a pad.
+    pub fn scan_file(
+        &mut self,
+        disk: &dyn Disk,
+        records_at: u64,
+        capacity: usize,
+        mut visit: impl FnMut(usize, &[u8], Position) -> io::Result<()>,
+    ) -> io::Result<()> {
         let (mut chunk, mut chunk_len) = (Vec::new(), CHUNK_LEN);
         loop {
-            let index = self.head_index(mapped);
-            let lap_left = mapped.len() - index;
+            let (index, from) = (self.head_index(capacity), self.head.position);
+            let lap_left = capacity - index;
             chunk.resize(chunk_len.min(lap_left), 0);
-            disk.read_at(&mut chunk, RECORDS_AT + index as u64)?;
-            let len = self.scan(&chunk, lap_left, mapped.len()).min(chunk.len());
+            disk.read_at(&mut chunk, records_at + index as u64)?;
+            let len = self.scan(&chunk, lap_left, capacity).min(chunk.len());
             if len == 0 {
                 // Either the end, or a record that is longer than the chunk.
                 let claimed = Record::claimed_len(&chunk).filter(|&len| len <= MAX_LEN);
@@ -68,19 +134,16 @@ impl Contents {
                 continue;
             }
             chunk_len = CHUNK_LEN;
-            // Writing equal bytes would only give the kernel pages to write back.
-            if mapped[index..index + len] != chunk[..len] {
-                mapped[index..index + len].copy_from_slice(&chunk[..len]);
-            }
+            visit(index, &chunk[..len], from)?;
         }
     }
 
-    fn head_index(&self, mapped: &[u8]) -> usize {
-        (self.head.offset % mapped.len() as u64) as usize
+    pub fn head_index(&self, capacity: usize) -> usize {
+        (self.head.offset % capacity as u64) as usize
     }
 
     /// Moves the head over the intact records that begin `bytes`. Returns how far it moved.
-    fn scan(&mut self, bytes: &[u8], lap_left: usize, capacity: usize) -> usize {
+    pub fn scan(&mut self, bytes: &[u8], lap_left: usize, capacity: usize) -> usize {
         let end = self.index.tail.offset + capacity as u64;
         let mut len = 0;
         while len < lap_left {
@@ -94,7 +157,7 @@ impl Contents {
                 }
                 None => break,
             };
-            if next.offset > end {
+            if next.offset > end || next.position > self.limit {
                 break;
             }
             record.iter().for_each(|record| self.index.note(self.head.offset, record));

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::wire::{Halt, Name, Position, Progress, Retention, fields};
+use crate::wire::{Epoch, Halt, Heir, Heirs, Name, Position, Progress, Retention, fields};
 
 /// The most consumers that one ring registers.
 pub(crate) const MAX_CONSUMERS: usize = 2048;
@@ -16,6 +16,10 @@ pub(crate) struct Registration {
     pub is_declared: bool,
     /// It holds nothing back until it subscribes again.
     pub is_evicted: bool,
+    /// It may hold unsynced ops of this epoch, until the synced mark is here.
+    pub holds: Option<Position>,
+    /// A standby has it from its origin's roster.
+    pub is_inherited: bool,
     /// Whether it has a subscription now.
     pub linked: bool,
     pub stall: Option<String>,
@@ -37,8 +41,10 @@ pub(super) struct Stored {
     retention: Retention,
     is_declared: bool,
     is_evicted: bool,
+    is_inherited: bool,
+    holds_in: Option<Epoch>,
 }
-fields!(Stored { name, durable, retention, is_declared, is_evicted });
+fields!(Stored { name, durable, retention, is_declared, is_evicted, is_inherited, holds_in });
 
 /// A ring has no room for another registration.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,25 +55,25 @@ pub(crate) struct Registry {
     pub consumers: BTreeMap<Name, Registration>,
     /// Rises with each change that must be stored before it is acted on.
     pub revision: u64,
+    /// Rises whenever a durable position may have moved.
+    pub moves: u64,
 }
 
 impl Registry {
     pub(super) fn from_stored(stored: &[Stored]) -> Self {
-        let consumers = stored.iter().cloned().map(
-            |Stored { name, durable, retention, is_declared, is_evicted }| {
-                (
-                    name,
-                    Registration {
-                        progress: Progress::at(durable),
-                        retention,
-                        is_declared,
-                        is_evicted,
-                        ..Registration::default()
-                    },
-                )
-            },
-        );
-        Self { consumers: consumers.collect(), revision: 0 }
+        let consumers = stored.iter().map(|stored| {
+            let known = Registration {
+                progress: Progress::at(stored.durable),
+                retention: stored.retention,
+                is_declared: stored.is_declared,
+                is_evicted: stored.is_evicted,
+                is_inherited: stored.is_inherited,
+                holds: stored.holds_in.map(|epoch| Position { epoch, ..Position::END }),
+                ..Registration::default()
+            };
+            (stored.name.clone(), known)
+        });
+        Self { consumers: consumers.collect(), ..Self::default() }
     }
 
     /// An observer that came by itself is known only while it is there.
@@ -76,14 +82,14 @@ impl Registry {
             .consumers
             .iter()
             .filter(|(_, known)| known.is_declared || known.retention != Retention::Observer);
-        lasting.map(|(name, &Registration { progress, retention, is_declared, is_evicted, .. })| {
-            Stored {
-                name: name.clone(),
-                durable: progress.durable,
-                retention,
-                is_declared,
-                is_evicted,
-            }
+        lasting.map(|(name, known)| Stored {
+            name: name.clone(),
+            durable: known.progress.durable,
+            retention: known.retention,
+            is_declared: known.is_declared,
+            is_evicted: known.is_evicted,
+            is_inherited: known.is_inherited,
+            holds_in: known.holds.map(|until| until.epoch),
         })
     }
 
@@ -112,19 +118,25 @@ impl Registry {
             progress,
             retention,
             is_declared: known.is_declared,
+            is_inherited: known.is_inherited,
+            holds: known.holds,
             linked: true,
             ..Registration::default()
         };
         self.revision += u64::from(has_changed);
+        self.moves += 1;
         Ok(())
     }
 
-    pub fn unsubscribe(&mut self, consumer: &Name) {
+    /// `sent` is the furthest that unsynced ops have gone to anybody.
+    pub fn unsubscribe(&mut self, consumer: &Name, sent: Position) {
         match self.consumers.get_mut(consumer) {
             Some(Registration { retention: Retention::Observer, is_declared: false, .. }) => {
                 drop(self.consumers.remove(consumer))
             }
-            Some(known) => known.linked = false,
+            Some(known) => {
+                (known.linked, known.holds) = (false, known.holds.map(|until| until.min(sent)))
+            }
             None => {}
         }
     }
@@ -133,6 +145,57 @@ impl Registry {
         let removed = self.consumers.remove(consumer).is_some();
         self.revision += u64::from(removed);
         removed
+    }
+
+    /// Notes that nobody can be holding unsynced ops beyond `sent`.
+    pub(super) fn cap_holds(&mut self, sent: Position) {
+        self.consumers
+            .values_mut()
+            .flat_map(|known| &mut known.holds)
+            .for_each(|until| *until = sent.min(*until));
+    }
+
+    pub(super) fn end_holds(&mut self, synced: Position) {
+        for known in self.consumers.values_mut() {
+            known.holds.take_if(|until| *until <= synced);
+        }
+    }
+
+    /// What consumers had beyond `head` is not on the history from here on.
+    pub(super) fn turn_back(&mut self, head: Position) {
+        for known in self.consumers.values_mut() {
+            known.progress = Progress::at(known.progress.durable.within(head));
+        }
+    }
+
+    /// The registrations that `standby` is to keep ops for.
+    pub fn roster(&self, standby: &Name) -> Heirs {
+        let heirs = self.consumers.iter().filter(|(name, known)| *name != standby && known.pins());
+        heirs
+            .map(|(name, known)| {
+                (name.clone(), Heir { durable: known.progress.durable, retention: known.retention })
+            })
+            .collect()
+    }
+
+    /// Takes over an origin's roster. A consumer that is subscribed here speaks for itself.
+    pub fn inherit(&mut self, roster: &Heirs) {
+        let before = self.consumers.len();
+        self.consumers.retain(|name, known| {
+            let has_lapsed = known.is_inherited && !roster.contains_key(name);
+            known.is_inherited &= !has_lapsed;
+            known.linked || !has_lapsed
+        });
+        self.revision += u64::from(self.consumers.len() < before);
+        for (name, heir) in roster {
+            let is_new = !self.consumers.contains_key(name);
+            let Ok(known) = self.enter(name) else { continue };
+            known.is_inherited |= is_new;
+            if !known.linked {
+                known.progress = Progress::at(heir.durable);
+                known.retention = if known.is_declared { known.retention } else { heir.retention };
+            }
+        }
     }
 
     /// The consumers that keep the oldest retained op from being freed.

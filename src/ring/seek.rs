@@ -1,8 +1,11 @@
 //! Finds where a subscription begins, and registers its consumer.
 
-use super::index::Cursor;
+use std::cmp::Ordering;
+
+use super::index::{Cursor, Span};
 use super::log::{Log, State};
 use super::registry::RegistryFull;
+use super::release::Reach;
 use crate::wire::record::intact_prefix;
 use crate::wire::{
     Cause, Clock, History, Name, Position, Progress, Retention, Seq, Start, wall_us,
@@ -15,6 +18,12 @@ pub(crate) enum Refusal {
     /// The holder has not got that far yet.
     Behind,
     RegistryFull,
+}
+
+impl From<RegistryFull> for Refusal {
+    fn from(RegistryFull: RegistryFull) -> Self {
+        Self::RegistryFull
+    }
 }
 
 impl Log {
@@ -35,13 +44,36 @@ impl Log {
     }
 
     /// The position of the last record that may be sent.
-    pub fn last_released(&self) -> Position {
-        self.seek(&self.lock(), |_, _| true).position
+    pub fn last_released(&self, reach: Reach) -> Position {
+        self.seek_within(&self.lock(), reach, |_, _| true).position
     }
 
-    /// The last released boundary that `step` agrees to reach.
+    /// Where a consumer that is off the history could join it, having the ops up to `common`.
+    pub fn junction(&self, common: Seq) -> Result<Position, Refusal> {
+        let (state, reach) = (self.lock(), Reach { is_standby: true, is_early: false });
+        let found = self.seek_within(&state, reach, |_, to| to.position.seq <= common).position;
+        match found.seq.cmp(&common) {
+            Ordering::Equal => Ok(found),
+            Ordering::Less => Err(Refusal::Behind),
+            Ordering::Greater => Err(Refusal::Halt(Cause::Gap {
+                position: Position { seq: common, ..Position::START },
+                base: found,
+            })),
+        }
+    }
+
+    /// The last boundary, of those released to all, that `step` agrees to reach.
     fn seek(&self, state: &State, step: impl Fn(Cursor, Cursor) -> bool) -> Cursor {
-        let (released, base) = (self.released(), state.index.base());
+        self.seek_within(state, Reach::default(), step)
+    }
+
+    fn seek_within(
+        &self,
+        state: &State,
+        reach: Reach,
+        step: impl Fn(Cursor, Cursor) -> bool,
+    ) -> Cursor {
+        let (released, base) = (self.released(reach), state.index.base());
         state.index.walk(&self.map, state.index.tail, |from, to| {
             to.position <= base || to.offset <= released && step(from, to)
         })
@@ -62,7 +94,7 @@ impl Log {
             Ok(Some(span)) if intact_prefix(&span.records, span.from).0 > 0 => {
                 Cause::Fork { position, common }
             }
-            _ => Cause::Damage { first: common.plus(1) },
+            _ => Cause::damage_at(common.plus(1)),
         })
     }
 
@@ -107,27 +139,22 @@ impl Log {
         start: Start,
         retention: Retention,
     ) -> Result<(Cursor, u64), Refusal> {
-        let mut state = self.lock();
-        let cursor = match start {
-            _ if progress.received != Position::START => {
-                self.cursor_at(&state, progress.received).map_err(Refusal::Halt)?
-            }
-            Start::First => self.cursor_at(&state, Position::START).map_err(Refusal::Halt)?,
-            Start::Earliest => self.seek(&state, |_, _| false),
-            Start::Latest => self.seek(&state, |_, _| true),
-            Start::Seq(seq) => self.cursor_after(&state, Seq(seq.0.saturating_sub(1)))?,
-            Start::Time(time) => self.seek(&state, |from, _| {
-                state.index.appended_us(&self.map, from).is_some_and(|us| us < wall_us(time))
-            }),
-        };
-        state
-            .registry
-            .subscribe(consumer, progress, retention)
-            .map_err(|RegistryFull| Refusal::RegistryFull)?;
-        let revision = state.registry.revision;
-        drop(state);
-        self.progressed();
-        Ok((cursor, revision))
+        self.change_registry(|state| {
+            let cursor = match start {
+                _ if progress.received != Position::START => {
+                    self.cursor_at(state, progress.received).map_err(Refusal::Halt)?
+                }
+                Start::First => self.cursor_at(state, Position::START).map_err(Refusal::Halt)?,
+                Start::Earliest => self.seek(state, |_, _| false),
+                Start::Latest => self.seek(state, |_, _| true),
+                Start::Seq(seq) => self.cursor_after(state, Seq(seq.0.saturating_sub(1)))?,
+                Start::Time(time) => self.seek(state, |from, _| {
+                    state.index.appended_us(&self.map, from).is_some_and(|us| us < wall_us(time))
+                }),
+            };
+            state.registry.subscribe(consumer, progress, retention)?;
+            Ok((cursor, state.registry.revision))
+        })
     }
 
     /// Registers a consumer that is not sent ops now. Returns the revision, as `register` does.
@@ -137,15 +164,24 @@ impl Log {
         progress: Progress,
         retention: Retention,
     ) -> Result<u64, Refusal> {
-        let mut state = self.lock();
-        state
-            .registry
-            .subscribe(consumer, progress, retention)
-            .map_err(|RegistryFull| Refusal::RegistryFull)?;
-        let revision = state.registry.revision;
-        drop(state);
-        self.progressed();
-        Ok(revision)
+        self.change_registry(|state| {
+            state.registry.subscribe(consumer, progress, retention)?;
+            Ok(state.registry.revision)
+        })
+    }
+
+    /// A copy's records after `position`, synced or not, until there are `len` bytes of them.
+    pub fn spans_after(&self, position: Position, mut len: usize, max_each: usize) -> Vec<Span> {
+        let (state, mut spans) = (self.lock(), Vec::new());
+        let Ok(mut cursor) = self.cursor_at(&state, position) else { return spans };
+        while len > 0
+            && let Ok(Some(span)) =
+                state.index.span(&self.map, &mut cursor, self.map.head(), max_each)
+        {
+            (cursor, len) = (span.to, len.saturating_sub(span.records.len()));
+            spans.push(span);
+        }
+        spans
     }
 
     /// Everything that the ops before `cursor` depend on, unless the tail has passed it.

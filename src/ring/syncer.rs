@@ -14,12 +14,18 @@ use super::header::{Header, RECORDS_AT};
 use super::index::Cursor;
 use super::log::{Log, State};
 use super::map::Map;
+use super::witness::Witness;
 use crate::time::coarse_wall_us;
+use crate::wire::{Cause, Halt, Position};
 
 /// The most that one sync covers, so that consumers need not wait for a whole backlog.
 const MAX_GROUP_LEN: u64 = 8 << 20;
 /// How long the stored synced mark and durable positions may lag.
 const HEADER_LAG: Duration = Duration::from_secs(1);
+
+/// The pause after a small sync of ops that have left already. Back to back, such syncs would take a
+/// core from the loop and make nothing safer than the consumers have made it.
+const EARLY_PAUSE: Duration = Duration::from_millis(5);
 
 pub(crate) struct Syncer {
     log: Arc<Log>,
@@ -56,15 +62,33 @@ impl Syncer {
         Ok(())
     }
 
+    /// The last flush of a ring that has stopped, after which nobody holds anything unsynced.
+    pub fn close(&mut self, now: Instant) -> Result<(), Stopped> {
+        self.flush(now)?;
+        let mut state = self.log.lock();
+        if state.sent <= state.synced.position {
+            state.witness.take().into_iter().for_each(Witness::dismiss);
+        }
+        Ok(())
+    }
+
     fn plan(&mut self, now: Instant, lag: Duration) -> Option<Plan> {
         let log = &*self.log;
         let mut state = log.lock();
         if let Some(Stopped::SyncFailed(_)) = state.stopped {
             return None;
         }
-        let from = state.synced;
+        let (from, head) = (state.synced, log.map.head());
         let goal = from.offset + MAX_GROUP_LEN.min(log.capacity() / 4);
         let to = state.index.walk(&log.map, from, |from, _| from.offset < goal);
+        if to == from && from.offset < head && state.stopped.is_none() {
+            drop(state);
+            let cause = Cause::damage_at(from.position.seq.plus(1));
+            log.stop(Stopped::Damaged(Halt::new(log.producer.clone(), cause)));
+            return None;
+        }
+        state.registry.end_holds(from.position);
+        let superseded = superseded(&state);
 
         let moved = self.move_tail(&mut state, to != from);
         if self.lagging_since.is_none() && self.header_lags(&state) {
@@ -73,11 +97,15 @@ impl Syncer {
         let due = moved
             || state.registry.revision != state.stored_revision
             || self.header.producer.is_none()
+            || self.header.superseded != superseded
             || self.lagging_since.is_some_and(|since| now >= since + lag);
         let header = due.then(|| Header {
             generation: self.header.generation + 1,
             producer: Some(log.producer.clone()),
             is_copy: log.is_copy,
+            term: self.header.term,
+            superseded,
+            demoted: self.header.demoted,
             birth: state.birth,
             tail: state.index.tail,
             tail_clock: state.index.tail_clock.clone(),
@@ -120,6 +148,7 @@ impl Syncer {
         let mut state = self.log.lock();
         state.synced = plan.to;
         self.log.synced.store(plan.to.offset, Ordering::Release);
+        self.log.has_opened.store(plan.to.position >= state.latest(), Ordering::Release);
         if let Some((header, revision)) = plan.header {
             (state.reusable, state.stored_revision) = (header.tail.offset, revision);
             (self.header, self.lagging_since) = (header, None);
@@ -146,29 +175,49 @@ impl Syncer {
         self.disk.sync()
     }
 
+    fn step_or_sleep(&mut self, parker: &Parker) -> Result<bool, Stopped> {
+        if self.log.is_early() {
+            self.log.append_bell.arm();
+        }
+        let has_synced = self.step(Instant::now())?;
+        if !has_synced && !self.log.stopped.load(Ordering::Relaxed) {
+            match self.lagging_since {
+                Some(since) => parker.park_deadline(since + HEADER_LAG),
+                None => parker.park(),
+            }
+        }
+        Ok(has_synced)
+    }
+
     /// Runs on a thread until the ring stops. `parker` is the one that the syncer's bell wakes.
     pub fn spawn(mut self, parker: Parker) -> io::Result<JoinHandle<()>> {
         let bell = self.log.syncer_bell.clone().expect("a ring on disk has a syncer's bell");
         let run = move || -> Result<(), Stopped> {
             while !self.log.stopped.load(Ordering::Relaxed) {
-                if self.step(Instant::now())? {
-                    continue;
+                let before = (self.log.synced.load(Ordering::Relaxed), self.header.generation);
+                let has_synced =
+                    self.step(Instant::now())? || bell.park(|| self.step_or_sleep(&parker))?;
+                let len = self.log.synced.load(Ordering::Relaxed) - before.0;
+                let is_small = len < (self.log.capacity() / 64).min(256 << 10)
+                    && self.header.generation == before.1;
+                if has_synced && is_small && self.log.is_early() {
+                    std::thread::sleep(EARLY_PAUSE);
                 }
-                let plan = bell.park(|| {
-                    let plan = self.plan(Instant::now(), HEADER_LAG);
-                    if plan.is_none() && !self.log.stopped.load(Ordering::Relaxed) {
-                        match self.lagging_since {
-                            Some(since) => parker.park_deadline(since + HEADER_LAG),
-                            None => parker.park(),
-                        }
-                    }
-                    plan
-                });
-                plan.map_or(Ok(()), |plan| self.carry_out(plan))?;
             }
-            self.flush(Instant::now())
+            self.close(Instant::now())
         };
         // A failure is not lost: it is the reason for which the ring has stopped.
         std::thread::Builder::new().name("oncewire-sync".into()).spawn(move || drop({ run }()))
+    }
+}
+
+/// Only a promotion is remembered. Within a term, the fault may lie with a clock that was set back.
+fn superseded(state: &State) -> Option<Position> {
+    let Some(Stopped::Superseded(halt)) = &state.stopped else { return None };
+    match *halt.cause() {
+        Cause::Superseded { position, head } if position.epoch.term > head.epoch.term => {
+            Some(position)
+        }
+        _ => None,
     }
 }

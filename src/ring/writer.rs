@@ -18,7 +18,7 @@ pub(crate) struct Writer {
     pub log: Arc<Log>,
     pen: Pen,
     position: Position,
-    /// The syncer's bell, or the log's own if there is nothing to sync.
+    /// The syncer's bell, or the log's own if ops need not wait for a sync.
     bell: Arc<Doorbell>,
     next_mark: u64,
     /// A record that ends by this offset needs no further check.
@@ -39,7 +39,12 @@ impl Writer {
         opening: Option<Opening>,
     ) -> Self {
         let mut writer = Self {
-            bell: log.syncer_bell.as_ref().unwrap_or(&log.append_bell).clone(),
+            bell: log
+                .syncer_bell
+                .as_ref()
+                .filter(|_| !log.is_early())
+                .unwrap_or(&log.append_bell)
+                .clone(),
             reserve: (log.capacity() / 16).min(4096) as usize,
             log,
             pen,

@@ -4,22 +4,21 @@
 //! A seed decides the topology, the settings and every fault. `SIM_SEED=n` replays one schedule,
 //! and `SIM_SEEDS=n` runs so many.
 
-mod checker;
+mod causal;
+mod ground;
+mod history;
 mod host;
-mod machine;
 mod network;
-mod plan;
-mod sink;
-mod world;
+mod process;
 
 use std::cell::Cell;
+use std::collections::BTreeMap;
 use std::panic::catch_unwind;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use parking_lot::Mutex;
 
-use self::checker::Coverage;
-use self::world::World;
+use crate::patience::NoBlocking;
 use crate::time::Now;
 
 thread_local! {
@@ -31,17 +30,31 @@ fn setting(name: &str) -> Option<u64> {
     std::env::var(name).ok().map(|value| value.parse().expect("a number"))
 }
 
-#[test]
-fn every_schedule_keeps_the_guarantees_and_delivers_everything_once_faults_stop() {
+/// How often each rare thing happened. A run that lacks one has not tested it.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+struct Coverage(BTreeMap<&'static str, u64>);
+
+impl Coverage {
+    fn count(&mut self, what: &'static str) {
+        *self.0.entry(what).or_default() += 1;
+    }
+
+    fn add(&mut self, other: &Self) {
+        other.0.iter().for_each(|(what, count)| *self.0.entry(what).or_default() += count);
+    }
+}
+
+fn explore(kind: &str, schedule: fn(u64) -> Coverage, wanted: &[&str]) {
     let seeds =
         setting("SIM_SEED").map_or(0..setting("SIM_SEEDS").unwrap_or(300), |seed| seed..seed + 1);
     let (next, failed, coverage) =
         (AtomicU64::new(seeds.start), Mutex::new(Vec::new()), Mutex::new(Coverage::default()));
     let run = || {
+        let _no_blocking = NoBlocking::on_this_thread();
         while let Some(seed) = Some(next.fetch_add(1, Ordering::Relaxed))
             .filter(|seed| seeds.contains(seed) && failed.lock().is_empty())
         {
-            match catch_unwind(|| World::new(seed).run()) {
+            match catch_unwind(|| schedule(seed)) {
                 Ok(covered) => coverage.lock().add(&covered),
                 Err(_) => failed.lock().push(seed),
             }
@@ -53,20 +66,30 @@ fn every_schedule_keeps_the_guarantees_and_delivers_everything_once_faults_stop(
     });
     if let Some(seed) = failed.lock().iter().min() {
         panic!(
-            "a schedule has failed. Replay it with: SIM_SEED={seed} cargo test --lib sim -- --nocapture"
+            "a schedule has failed. Replay it with: SIM_SEED={seed} cargo test --lib sim::every_{kind} -- --nocapture"
         );
     }
     let coverage = coverage.lock();
     println!("{} schedules: {coverage:?}", seeds.end - seeds.start);
-    assert!(
-        seeds.end - seeds.start < 300 || coverage.is_complete(),
-        "a rare branch never ran: {coverage:?}"
-    );
+    let missed = Vec::from_iter(wanted.iter().filter(|what| !coverage.0.contains_key(**what)));
+    assert!(seeds.end - seeds.start < 300 || missed.is_empty(), "these never happened: {missed:?}");
+}
+
+#[test]
+fn every_causal_schedule_keeps_the_guarantees_and_delivers_everything_once_faults_stop() {
+    explore("causal", causal::run, causal::WANTED);
+}
+
+#[test]
+fn every_history_schedule_loses_nothing_that_it_promises_and_mixes_no_branches() {
+    explore("history", history::run, history::WANTED);
 }
 
 #[test]
 fn a_seed_replays_exactly() {
+    let _no_blocking = NoBlocking::on_this_thread();
     for seed in 0..10 {
-        assert_eq!(World::new(seed).run(), World::new(seed).run());
+        assert_eq!(causal::run(seed), causal::run(seed));
+        assert_eq!(history::run(seed), history::run(seed));
     }
 }

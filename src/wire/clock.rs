@@ -46,6 +46,14 @@ impl Clock {
         true
     }
 
+    /// Moves an entry to `position`, even down, as the resolution of a fork may.
+    pub fn set(&mut self, producer: &Name, position: Position) {
+        match self.entries.get_mut(producer) {
+            Some(old) => *old = position,
+            None => drop(self.raise(producer, position)),
+        }
+    }
+
     pub fn merge(&mut self, other: &Self) {
         for (producer, position) in other.iter() {
             self.raise(producer, position);

@@ -19,6 +19,8 @@ pub(crate) enum FrameKind {
     Batch = 2,
     /// A channel's messages, each after its length.
     Channel = 3,
+    /// As a batch, but on its way back to a producer that has lost it.
+    Tail = 4,
 }
 
 /// The fixed-layout start of every frame.
@@ -74,7 +76,7 @@ impl FrameHeader {
     }
 
     pub fn kind(&self) -> Option<FrameKind> {
-        let kinds = [FrameKind::Control, FrameKind::Batch, FrameKind::Channel];
+        let kinds = [FrameKind::Control, FrameKind::Batch, FrameKind::Channel, FrameKind::Tail];
         kinds.into_iter().find(|&kind| kind as u8 == self.kind)
     }
 

@@ -40,19 +40,27 @@ pub enum Cause {
         /// Where the consumer stands.
         position: Position,
     },
-    /// A consumer has seen a later opening of the producer than the one that serves it.
+    /// The consumer stands in an earlier store of this name, such as an earlier ring in memory.
+    #[non_exhaustive]
+    Recreated {
+        /// Where the consumer stands.
+        position: Position,
+    },
+    /// A later opening of the producer has been at work elsewhere.
     #[non_exhaustive]
     Superseded {
-        /// Where that consumer stands.
+        /// How far that one is known to have got.
         position: Position,
         /// The holder's last position.
         head: Position,
     },
-    /// A record that the holder retains fails its checksum.
+    /// Records that the holder retains fail their checksums.
     #[non_exhaustive]
     Damage {
         /// The first op that cannot be read.
         first: Seq,
+        /// The last that is known to be affected.
+        last: Seq,
     },
     /// A record kept failing in the consumer's handler.
     #[non_exhaustive]
@@ -76,10 +84,27 @@ tagged!(Cause {
     2 => Fork { position, common },
     3 => UnknownEpoch { position },
     4 => Superseded { position, head },
-    5 => Damage { first },
+    5 => Damage { first, last },
     6 => Failed { first, last, fault },
     7 => TooManyDependencies { first },
+    8 => Recreated { position },
 });
+
+impl Cause {
+    pub(crate) fn damage_at(first: Seq) -> Self {
+        Self::Damage { first, last: first }
+    }
+
+    /// Where the consumer stands, if the cause is that this is off the holder's history.
+    pub(crate) fn forked_at(&self) -> Option<Position> {
+        match *self {
+            Self::Fork { position, .. }
+            | Self::UnknownEpoch { position }
+            | Self::Recreated { position } => Some(position),
+            _ => None,
+        }
+    }
+}
 
 impl Halt {
     pub(crate) fn new(producer: Name, cause: Cause) -> Self {
@@ -101,8 +126,6 @@ impl std::error::Error for Halt {}
 
 impl fmt::Display for Halt {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        const RESTORE: &str = "Run the producer on the store that this consumer last read, \
-                               or start the consumer again with an empty sink";
         write!(f, "producer {:?} halted: ", self.producer)?;
         match &self.cause {
             Cause::Gap { position, base } => write!(
@@ -115,7 +138,8 @@ impl fmt::Display for Halt {
             Cause::Fork { position, common } => write!(
                 f,
                 "fork: the consumer has ops {} to {} of epoch {}, which the producer's history \
-                 lacks, as when a backup is restored. {RESTORE}",
+                 lacks, as after a restore or a failover. Roll them back or keep them, with \
+                 `oncewire resolve` or `Consumer::resolve`",
                 common.plus(1),
                 position.seq,
                 position.epoch
@@ -123,17 +147,26 @@ impl fmt::Display for Halt {
             Cause::UnknownEpoch { position } => write!(
                 f,
                 "fork: the consumer is at {position}, an epoch that the producer never had, as \
-                 when its store is recreated, copied or kept in memory. {RESTORE}"
+                 when an old copy of its store is run. Name the last op that both have, with \
+                 `oncewire resolve --at SEQ` or `Consumer::resolve`"
+            ),
+            Cause::Recreated { position } => write!(
+                f,
+                "fork: its store has been recreated, and the consumer is at {position} of an \
+                 earlier one. Run the producer on that store, or reset the consumer with \
+                 `oncewire resolve --at 0` or `Consumer::resolve`"
             ),
             Cause::Superseded { position, head } => write!(
                 f,
-                "superseded: a consumer has reached {position}, but this copy of the producer \
-                 ends at {head}. Stop this copy, and run the newer one"
+                "superseded: another copy of the producer has reached {position}, and this one \
+                 ends at {head}. Run the newer one; `oncewire export` shows the ops of this one, \
+                 and `oncewire demote` makes it a relay's"
             ),
-            Cause::Damage { first } => write!(
+            Cause::Damage { first, last } => write!(
                 f,
-                "damage: the record that holds op {first} fails its checksum in the producer's \
-                 ring. Reopen the ring, which reads it afresh from its synced file"
+                "damage: ops {first} to {last} cannot be read in the holder's ring. Reopen the \
+                 ring, which reads its synced file afresh; if that fails, restore it or promote a \
+                 relay's copy"
             ),
             Cause::TooManyDependencies { first } => write!(
                 f,

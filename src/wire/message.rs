@@ -2,7 +2,9 @@
 //!
 //! A reader ignores bytes after the fields that it knows, so a later version can add fields.
 
-use super::{Halt, Name, Progress, Seq, Terms, fields, tagged};
+use std::collections::BTreeMap;
+
+use super::{Halt, Name, Opening, Position, Progress, Retention, Seq, Terms, fields, tagged};
 
 /// The body of a control frame.
 ///
@@ -20,9 +22,10 @@ pub(crate) enum Message {
     Heartbeat {
         heartbeat: Heartbeat,
     },
-    /// The sender holds this producer.
+    /// The sender holds this producer. It says so again whenever its copy enters an epoch.
     Offer {
         producer: Name,
+        offer: Offer,
     },
     /// It no longer does, and its subscriptions are over.
     Withdraw {
@@ -65,12 +68,44 @@ pub(crate) enum Message {
         stream: u32,
         credit: u32,
     },
+    /// The holder has synced up to `mark`. The consumer holds on to what lies beyond it.
+    Synced {
+        stream: u32,
+        mark: Position,
+    },
+    /// The sender has lost what followed `position`, and wants it back in frames of this stream.
+    Recall {
+        stream: u32,
+        producer: Name,
+        position: Position,
+    },
+    /// A consumer, which stands at `position`, has handed back all that it holds.
+    Returned {
+        stream: u32,
+        consumer: Name,
+        position: Position,
+    },
+    /// The sender takes no more back.
+    Recalled {
+        stream: u32,
+    },
+    /// Changes to the origin's registrations, for a standby. They apply once `is_last` has come.
+    Roster {
+        stream: u32,
+        changes: Vec<(Name, Option<Heir>)>,
+        is_last: bool,
+    },
+    /// A consumer has halted at a fork, where its policy might have resolved it.
+    Halted {
+        consumer: Name,
+        halt: Halt,
+    },
 }
 tagged!(Message {
     1 => Hello { hello },
     2 => Goodbye { reason },
     3 => Heartbeat { heartbeat },
-    4 => Offer { producer },
+    4 => Offer { producer, offer },
     5 => Withdraw { producer },
     6 => Subscribe { stream, subscribe },
     7 => Unsubscribe { stream, halt },
@@ -80,6 +115,12 @@ tagged!(Message {
     11 => Open { stream, channel, credit },
     12 => Grant { stream, credit },
     13 => Ahead { stream },
+    14 => Synced { stream, mark },
+    15 => Recall { stream, producer, position },
+    16 => Returned { stream, consumer, position },
+    17 => Recalled { stream },
+    18 => Roster { stream, changes, is_last },
+    19 => Halted { consumer, halt },
 });
 
 /// Who is at this end of a link.
@@ -114,6 +155,27 @@ pub(crate) struct Heartbeat {
 }
 fields!(Heartbeat { probe, sent_us, echo_us, held_us });
 
+/// What a holder has of a producer.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Offer {
+    /// The first position that it has in its latest epoch.
+    pub latest: Position,
+    pub is_copy: bool,
+}
+
+fields!(Offer { latest, is_copy });
+
+/// A registration as a standby keeps it, against the day of its promotion.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Heir {
+    pub durable: Position,
+    pub retention: Retention,
+}
+
+fields!(Heir { durable, retention });
+
+pub(crate) type Heirs = BTreeMap<Name, Heir>;
+
 /// A request for the ops that follow the received position of its first report.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Subscribe {
@@ -123,8 +185,10 @@ pub(crate) struct Subscribe {
     pub terms: Terms,
     /// The consumer takes the ops elsewhere, and only wants them kept here in case that path fails.
     pub is_spare: bool,
+    /// The last op that an operator says both have, should the position be off the history.
+    pub common: Option<Seq>,
 }
-fields!(Subscribe { producer, consumer, report, terms, is_spare });
+fields!(Subscribe { producer, consumer, report, terms, is_spare, common });
 
 /// What a consumer tells a holder.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -146,8 +210,15 @@ pub(crate) enum Ending {
     Refused { reason: String },
     /// The holder has not got as far as where the consumer would begin.
     Behind,
+    /// The consumer is off the history, and could join it where `onward` starts.
+    Forked { halt: Halt, onward: Option<Opening> },
 }
-tagged!(Ending { 1 => Halted { halt }, 2 => Refused { reason }, 3 => Behind {} });
+tagged!(Ending {
+    1 => Halted { halt },
+    2 => Refused { reason },
+    3 => Behind {},
+    4 => Forked { halt, onward },
+});
 
 /// For each stage of [`Progress`], the seq up to which every advance is to be reported at once.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

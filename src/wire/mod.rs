@@ -25,7 +25,9 @@ pub(crate) use field::{Field, Malformed, fields, seal, tagged, unseal};
 pub use filter::Filter;
 pub(crate) use frame::{BatchHeader, FrameHeader, FrameKind, MAGIC};
 pub use halt::{Cause, Halt};
-pub(crate) use message::{Asked, Ending, Heartbeat, Hello, Message, Report, Subscribe};
+pub(crate) use message::{
+    Asked, Ending, Heartbeat, Heir, Heirs, Hello, Message, Offer, Report, Subscribe,
+};
 pub(crate) use name::Name;
 pub use name::{InvalidName, check_name};
 pub(crate) use op::put_thinned_group;

@@ -28,18 +28,22 @@ impl fmt::Display for Seq {
 /// One opening of a producer's store. Epochs are ordered by term, then by ordinal.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Epoch {
-    /// Carried over from one opening to the next.
+    /// Carried over from one opening to the next, and raised by a promotion.
     pub term: u32,
-    /// The time of the opening in microseconds since 1970, or the previous ordinal plus one if
-    /// that is more.
+    /// The time of the opening in microseconds since 1970, or a little above the previous
+    /// ordinal if the clock is behind that.
     pub ordinal: u64,
 }
 fields!(Epoch { term, ordinal });
 
 impl Epoch {
     /// The epoch of an opening at `wall_us` that follows this one.
+    ///
+    /// Under a clock that has been set back, a step of just one would give two copies of a store the
+    /// same epoch, and their histories would mix unnoticed.
     pub(crate) fn next(self, wall_us: u64) -> Self {
-        Self { ordinal: self.ordinal.saturating_add(1).max(wall_us), ..self }
+        let stepped = self.ordinal.saturating_add(1 + wall_us % 1_000_000);
+        Self { ordinal: if wall_us > self.ordinal { wall_us } else { stepped }, ..self }
     }
 }
 
@@ -62,6 +66,11 @@ fields!(Position { epoch, seq });
 impl Position {
     /// Before every epoch and every op: where a new consumer stands.
     pub const START: Self = Self { epoch: Epoch { term: 0, ordinal: 0 }, seq: Seq(0) };
+    /// The same, unless it lies beyond a history that has been cut back to `head`.
+    pub(crate) fn within(self, head: Self) -> Self {
+        Self { seq: self.seq.min(head.seq), ..self }.min(head)
+    }
+
     pub(crate) const END: Self =
         Self { epoch: Epoch { term: u32::MAX, ordinal: u64::MAX }, seq: Seq(u64::MAX) };
 }

@@ -92,7 +92,7 @@ proptest! {
 
     #[test]
     fn whatever_parses_as_a_message_encodes_to_the_same_message(
-        tag in 0u8..16,
+        tag in 0u8..21,
         rest in vec(prop_oneof![Just(0u8), Just(1), Just(b'a'), any::<u8>()], 0..120),
     ) {
         if let Ok(message) = Message::take(&mut &[&[tag][..], &rest].concat()[..]) {
@@ -118,7 +118,7 @@ fn an_epoch_record_must_name_the_previous_position_and_a_later_epoch() {
 #[test]
 fn an_epoch_rises_even_when_the_clock_has_gone_back() {
     assert_eq!(at(100, 0).epoch.next(5000).ordinal, 5000);
-    assert_eq!(at(100, 0).epoch.next(3).ordinal, 101);
+    assert_eq!([0, 3].map(|wall_us| at(100, 0).epoch.next(wall_us).ordinal), [101, 104]);
 }
 
 #[test]

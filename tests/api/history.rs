@@ -26,21 +26,6 @@ fn session(dir: &Path, count: u64, store: &Store) -> (Result<(), WaitError>, Res
     )
 }
 
-fn copy(from: &Path) -> tempfile::TempDir {
-    let to = tempfile::tempdir().unwrap();
-    for entry in fs::read_dir(from).unwrap().flatten() {
-        fs::copy(entry.path(), to.path().join(entry.file_name())).unwrap();
-    }
-    to
-}
-
-#[track_caller]
-fn cause(outcome: Result<(), WaitError>) -> Cause {
-    let Err(WaitError::Halted(halt)) = outcome else { panic!("{outcome:?}") };
-    assert_eq!(halt.producer(), "p");
-    halt.cause().clone()
-}
-
 #[test]
 fn a_consumer_resumes_from_its_sink_across_openings_that_it_saw_and_that_it_missed() {
     let (dir, store) = (tempfile::tempdir().unwrap(), Store::default());
@@ -59,7 +44,7 @@ fn a_consumer_resumes_from_its_sink_across_openings_that_it_saw_and_that_it_miss
 fn a_recreated_store_halts_its_old_consumer() {
     let (store, dirs) = (Store::default(), [(); 2].map(|()| tempfile::tempdir().unwrap()));
     session(dirs[0].path(), 10, &store).0.unwrap();
-    assert!(matches!(cause(session(dirs[1].path(), 20, &store).0), Cause::UnknownEpoch { .. }));
+    assert!(matches!(cause(session(dirs[1].path(), 20, &store).0), Cause::Recreated { .. }));
     store.assert_holds("p", 10);
 }
 
@@ -89,7 +74,8 @@ fn an_old_copy_stops_as_superseded_when_it_meets_a_consumer_of_a_newer_one() {
     let mut old = near.producer("p", Ring::open(&dir, MIB).unwrap()).unwrap();
     session(copy(dir.path()).path(), 10, &store).0.unwrap();
     let consumer = far.consumer("c").run(store.clone()).unwrap();
-    assert!(matches!(cause(consumer.wait("p", Seq(11), LONG)), Cause::Superseded { .. }));
+    told(&far, "superseded");
+    assert!(consumer.producers()[0].halt.is_none(), "it waits for the newer one");
     assert!(matches!(old.append("more"), Err(AppendError::Stopped(Stopped::Superseded(_)))));
     told(&near, "has stopped");
 }
@@ -193,4 +179,40 @@ fn a_consumer_keeps_its_name_until_its_last_commit_has_ended() {
     let last = append(&mut producer, 1);
     producer.wait(last, Until::Committed, LONG).unwrap();
     store.assert_holds("p", 2);
+}
+
+#[test]
+fn damage_below_the_synced_mark_is_reported_with_its_range_at_both_ends_and_a_torn_end_is_not() {
+    let ((near, far), dir) = (linked(), tempfile::tempdir().unwrap());
+    let mut producer = near.producer("p", Ring::open(&dir, MIB).unwrap()).unwrap();
+    append(&mut producer, 100);
+    producer.close().unwrap();
+    let synced = fs::File::options().write(true).open(dir.path().join("ring.synced")).unwrap();
+    let records_at = synced.metadata().unwrap().len() - MIB;
+    let end_of =
+        |seq| records_at + 48 + payloads(seq).iter().map(|op| 16 + op.len() as u64).sum::<u64>();
+
+    synced.write_all_at(&[1; 40], end_of(100)).unwrap();
+    let found = Ring::inspect(&dir).unwrap();
+    assert_eq!((found.damage, found.head.seq), (None, Seq(100)));
+    assert_eq!(Ring::open(&dir, MIB).unwrap().appended(), Seq(100));
+
+    synced.write_all_at(b"!", end_of(70) - 1).unwrap();
+    assert_eq!(Ring::inspect(&dir).unwrap().damage, Some(Seq(70)..=Seq(100)));
+    let error = Ring::open(&dir, MIB).unwrap_err();
+    assert!(matches!(error, RingError::Damaged { first: Seq(70), last: Seq(100), .. }));
+    assert!(near.report_damage(&error));
+    let consumer = far.consumer("c").run(Store::default()).unwrap();
+    assert!(matches!(
+        cause(consumer.wait("p", Seq(1), LONG)),
+        Cause::Damage { first: Seq(70), last: Seq(100), .. }
+    ));
+
+    let mut saved = Vec::new();
+    Ring::export(&dir, Seq(0), |op| {
+        saved.push(op.payload().to_vec());
+        Ok(())
+    })
+    .unwrap();
+    assert_eq!(saved, payloads(69));
 }

@@ -1,10 +1,14 @@
 //! What the tests share.
 
+use std::fs;
 use std::net::SocketAddr;
+use std::path::Path;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use oncewire::{Checkpoint, Event, Fault, Group, MIB, Node, Producer, Ring, Seq, Sink};
+use oncewire::{
+    Cause, Checkpoint, Event, Fault, Group, MIB, Node, Producer, Ring, Seq, Sink, WaitError,
+};
 
 /// Only a failing test waits this long.
 pub const LONG: Duration = Duration::from_secs(60);
@@ -153,4 +157,20 @@ impl<F: FnMut(&mut Store, Group<'_>) -> Result<(), Fault> + Send + 'static> Sink
     fn sync(&mut self) -> Result<(), Fault> {
         self.0.sync()
     }
+}
+
+/// A backup of a directory of files.
+pub fn copy(from: &Path) -> tempfile::TempDir {
+    let to = tempfile::tempdir().unwrap();
+    for entry in fs::read_dir(from).unwrap().flatten() {
+        fs::copy(entry.path(), to.path().join(entry.file_name())).unwrap();
+    }
+    to
+}
+
+#[track_caller]
+pub fn cause(outcome: Result<(), WaitError>) -> Cause {
+    let Err(WaitError::Halted(halt)) = outcome else { panic!("{outcome:?}") };
+    assert_eq!(halt.producer(), "p");
+    halt.cause().clone()
 }

@@ -13,6 +13,7 @@ const ONCEWIRE: &str = env!("CARGO_BIN_EXE_oncewire");
 const SCRATCH: &str = env!("CARGO_TARGET_TMPDIR");
 
 /// A name, where the figure and its control's are in the JSON, and the target for their ratio.
+/// Several places are added up.
 type Figure = (&'static str, &'static str, &'static str, &'static str);
 
 const fn throughput(target: &'static str) -> Figure {
@@ -23,7 +24,9 @@ const fn p50(target: &'static str) -> Figure {
     ("p50, µs", "/latency_us/p50", "/control/latency_us/p50", target)
 }
 
-const CASES: [(&str, &[&str], &[Figure]); 6] = [
+const TWO_SYNCS: &str = "/control/latency_us/p50 /disk_control_sync_us /disk_control_sync_us";
+
+const CASES: [(&str, &[&str], &[Figure]); 8] = [
     ("64 B", &[], &[throughput("≥ 0.5")]),
     ("64 B in groups of 64", &["--group", "64"], &[throughput("≥ 0.8")]),
     ("1 KiB", &["--size", "1KiB"], &[throughput("≥ 0.8")]),
@@ -37,6 +40,16 @@ const CASES: [(&str, &[&str], &[Figure]); 6] = [
         "1 KiB, disk ring",
         &["--size", "1KiB", "--ring", SCRATCH],
         &[("bytes/s", "/bytes_per_s", "/disk_control_bytes_per_s", "≥ 0.6")],
+    ),
+    (
+        "round trip, inline, eager disk rings",
+        &["--ping", "--inline", "--ring", SCRATCH, "--release", "eager"],
+        &[p50("≤ 1.5")],
+    ),
+    (
+        "round trip, inline, synced disk rings",
+        &["--ping", "--inline", "--ring", SCRATCH],
+        &[("p50, µs", "/latency_us/p50", TWO_SYNCS, "≤ 1.5")],
     ),
 ];
 
@@ -68,7 +81,8 @@ fn main() {
     for (number, (case, _, figures)) in cases.iter().enumerate() {
         for (figure, ours, theirs, target) in *figures {
             let pairs = results.iter().map(|round| {
-                [ours, theirs].map(|key| round[number].pointer(key).unwrap().as_f64().unwrap())
+                let value = |key| round[number].pointer(key).unwrap().as_f64().unwrap();
+                [ours, theirs].map(|keys| keys.split(' ').map(value).sum::<f64>())
             });
             let [ours, theirs] =
                 [0, 1].map(|side| quartiles(pairs.clone().map(|pair| pair[side]))[1]);

@@ -2,10 +2,14 @@
 
 mod args;
 mod console;
+mod inspect;
 mod lines;
 mod load;
+mod opening;
 mod recv;
 mod relay;
+mod resolve;
+mod role;
 mod send;
 mod signals;
 mod units;
@@ -25,6 +29,12 @@ fn main() -> ExitCode {
         Command::Send(args) => send::run(args),
         Command::Recv(args) => recv::run(&args),
         Command::Relay(args) => relay::run(&args),
+        Command::Inspect(args) => inspect::inspect(&args),
+        Command::Verify(args) => inspect::verify(&args),
+        Command::Export(args) => inspect::export(&args),
+        Command::Resolve(args) => resolve::run(&args),
+        Command::Promote(args) => role::promote(&args),
+        Command::Demote(args) => role::demote(&args),
     });
     outcome.map_or_else(
         |error| {
@@ -41,7 +51,10 @@ fn exit_status(error: &anyhow::Error) -> u8 {
         (Some(AppendError::Stopped(stopped)), _) | (_, Some(WaitError::Stopped(stopped))) => {
             Some(stopped)
         }
-        _ => error.downcast_ref(),
+        _ => match error.downcast_ref() {
+            Some(oncewire::Error::Stopped(stopped)) => Some(stopped),
+            _ => error.downcast_ref(),
+        },
     };
     let ring = if let Some(oncewire::Error::Ring(ring)) = error.downcast_ref() {
         Some(ring)
@@ -49,14 +62,18 @@ fn exit_status(error: &anyhow::Error) -> u8 {
         error.downcast_ref()
     };
     if error.is::<Halt>()
-        || matches!(stopped, Some(Stopped::Superseded(_)))
+        || matches!(stopped, Some(Stopped::Superseded(_) | Stopped::Damaged(_)))
+        || error.is::<inspect::Damaged>()
         || matches!(error.downcast_ref(), Some(WaitError::Halted(_)))
         || matches!(ring, Some(RingError::Damaged { .. }))
     {
         3
     } else if error.is::<args::Usage>()
         || error.is::<oncewire::InvalidName>()
-        || matches!(ring, Some(RingError::Capacity(_) | RingError::Name(_)))
+        || matches!(
+            ring,
+            Some(RingError::Capacity(_) | RingError::Name(_) | RingError::Term { .. })
+        )
         || matches!(
             error.downcast_ref(),
             Some(

@@ -10,7 +10,7 @@ use indicatif::HumanCount;
 use oncewire::{Checkpoint, Consumer, Event, Fault, FileSink, Group, Node, Op, Retention, Sink};
 use rustix::event::{PollFd, PollFlags, poll};
 
-use crate::args::Recv;
+use crate::args::{OnFork, Recv, Usage};
 use crate::console::Console;
 use crate::signals::{self, TICK};
 
@@ -18,13 +18,22 @@ pub fn run(args: &Recv) -> anyhow::Result<()> {
     args.linking.addresses.require("")?;
     let mut console = Console::new(args.linking.verbose);
     oncewire::check_name(&args.consumer)?;
+    let on_fork = match args.on_fork {
+        OnFork::Halt => oncewire::OnFork::Halt,
+        OnFork::Continue => oncewire::OnFork::Continue,
+        OnFork::RollBack if args.out.is_some() => oncewire::OnFork::RollBack,
+        OnFork::RollBack => bail!(Usage(
+            "what has gone to stdout cannot be rolled back: give --out FILE, or another --on-fork"
+                .into()
+        )),
+    };
     let node = args.linking.node("recv", &args.consumer)?;
     console.listening(&node, &args.linking.addresses.listen);
     let builder = args
         .from
         .iter()
         .fold(node.consumer(&args.consumer), |builder, pattern| builder.from(pattern));
-    let builder = builder.start(args.start).retention(if args.observe {
+    let builder = builder.on_fork(on_fork).start(args.start).retention(if args.observe {
         Retention::Observer
     } else {
         Retention::Required
@@ -99,12 +108,12 @@ pub fn show_progress(node: &Node, consumer: &Consumer, console: &Console) {
     });
 }
 
-fn plain(op: Op<'_>, out: &mut Vec<u8>) {
+pub fn plain(op: Op<'_>, out: &mut Vec<u8>) {
     out.extend_from_slice(op.payload());
     out.push(b'\n');
 }
 
-fn labelled(op: Op<'_>, out: &mut Vec<u8>) {
+pub fn labelled(op: Op<'_>, out: &mut Vec<u8>) {
     write!(out, "{}\t{}\t", op.producer(), op.seq()).expect("a vector can be written");
     plain(op, out);
 }

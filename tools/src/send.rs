@@ -10,15 +10,14 @@ use std::time::Duration;
 
 use anyhow::{Context, bail};
 use indicatif::HumanCount;
-use oncewire::{AppendError, Event, MIB, Producer, Registered, Ring, Stopped, Until, WaitError};
+use oncewire::{AppendError, Event, Producer, Registered, Stopped, Until, WaitError};
 use parking_lot::Mutex;
 
 use crate::args::Send;
 use crate::console::Console;
 use crate::lines::{Line, Lines};
+use crate::opening;
 use crate::signals::{self, TICK};
-
-const DEFAULT_RING_SIZE: u64 = 256 * MIB;
 
 /// What the appending thread shows the one that minds the terminal and the signals.
 #[derive(Default)]
@@ -35,16 +34,16 @@ pub fn run(args: Send) -> anyhow::Result<()> {
     }
     let console = Console::new(args.linking.verbose);
     // Whatever can be refused is refused before a ring is made.
-    args.expect.iter().chain([&args.producer]).try_for_each(|name| oncewire::check_name(name))?;
+    args.expect
+        .iter()
+        .chain(&args.standby)
+        .chain([&args.producer])
+        .try_for_each(|name| oncewire::check_name(name))?;
+    opening::release(&args)?;
     let input = Input::open(&args)?;
     let node = args.linking.node("send", &args.producer)?;
     console.listening(&node, &args.linking.addresses.listen);
-    let producer = node.producer(&args.producer, open_ring(&args, &console)?)?;
-    for consumer in args.forget.iter().filter(|consumer| !producer.forget(consumer)) {
-        console.say(format_args!(
-            "consumer {consumer:?} is not registered, so there is nothing to forget"
-        ));
-    }
+    let producer = opening::open(&node, &args, &console)?;
 
     // A read of stdin cannot be interrupted, so it gets a thread that can be left behind.
     let (status, (report, outcome)) = (Arc::new(Status::default()), mpsc::channel());
@@ -104,18 +103,6 @@ fn way_on(start: u64, line: u64) -> String {
     } else {
         format!("send the input again from line {line} on, without --resume")
     }
-}
-
-fn open_ring(args: &Send, console: &Console) -> anyhow::Result<Ring> {
-    let mut ring = Ring::open(&args.ring, args.ring_size.unwrap_or(DEFAULT_RING_SIZE))?;
-    if args.ring_size.is_some_and(|size| size != ring.capacity()) {
-        console.say(format_args!(
-            "the ring keeps the {} bytes that it was made with",
-            ring.capacity()
-        ));
-    }
-    args.expect.iter().try_for_each(|consumer| ring.expect_consumer(consumer))?;
-    Ok(ring)
 }
 
 /// The input, opened here unless opening it could block.

@@ -15,6 +15,10 @@ pub fn count(text: &str) -> Result<u64, String> {
         .ok_or_else(|| "write a number above 0, such as 64, 100k or 1_000_000".into())
 }
 
+pub fn seq(text: &str) -> Result<u64, String> {
+    number(text).ok_or_else(|| "write the number of an op, such as 0 or 1_500".into())
+}
+
 pub fn rate(text: &str) -> Result<u64, String> {
     count(text.trim().trim_end_matches("/s"))
 }

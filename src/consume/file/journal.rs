@@ -10,7 +10,7 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use crate::consume::Checkpoint;
-use crate::wire::{seal, tagged, unseal};
+use crate::wire::{fields, seal, tagged, unseal};
 
 /// Begins each entry, so that reading can go on after one that is torn. Its last byte is the version.
 const MAGIC: &[u8; 8] = b"oncepos\x01";
@@ -19,16 +19,29 @@ const COMPACT_AT: u64 = 1 << 20;
 /// No journal that this code wrote is so long: a commit forces a sync at a quarter of it.
 const MAX_LEN: u64 = 64 << 20;
 
+/// A place in the output, and the one in its index that goes with it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct Lengths {
+    pub output: u64,
+    pub index: u64,
+}
+
+fields!(Lengths { output, index });
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Entry {
     /// `tail_check` covers the output's last bytes. `is_closed` says that nothing was written after.
-    Synced { len: u64, tail_check: u32, is_closed: bool, checkpoint: Checkpoint },
-    /// The output grew from `from` to `len`, and `changes` are the positions that moved.
-    Written { from: u64, len: u64, check: u32, changes: Checkpoint },
+    Synced { end: Lengths, tail_check: u32, is_closed: bool, checkpoint: Checkpoint },
+    /// The files have grown by bytes with these checksums, and `changes` are the positions that moved.
+    Written { from: Lengths, end: Lengths, checks: (u32, u32), changes: Checkpoint },
+    /// What follows `at` is to be replaced by the redo files. It stands on its own too.
+    RolledBack { at: Lengths, end: Lengths, checkpoint: Checkpoint },
 }
+
 tagged!(Entry {
-    1 => Synced { len, tail_check, is_closed, checkpoint },
-    2 => Written { from, len, check, changes },
+    1 => Synced { end, tail_check, is_closed, checkpoint },
+    2 => Written { from, end, checks, changes },
+    3 => RolledBack { at, end, checkpoint },
 });
 
 pub(super) struct Journal {
@@ -56,7 +69,9 @@ impl Journal {
         for at in memchr::memmem::find_iter(&bytes, MAGIC) {
             let mut rest = &bytes[at + MAGIC.len()..];
             match unseal(&mut rest) {
-                Ok(entry @ Entry::Synced { .. }) => entries = vec![entry],
+                Ok(entry @ (Entry::Synced { .. } | Entry::RolledBack { .. })) => {
+                    entries = vec![entry]
+                }
                 Ok(entry) if next == Some(at) => entries.push(entry),
                 _ => continue,
             }
@@ -73,11 +88,11 @@ impl Journal {
         self.len > MAX_LEN / 4
     }
 
-    /// Appends an entry, durably if it is a `Synced` one.
+    /// Appends an entry, durably unless it is a `Written` one.
     pub fn append(&mut self, entry: &Entry) -> io::Result<()> {
         let mut bytes = MAGIC.to_vec();
         seal(entry, &mut bytes);
-        let is_synced = matches!(entry, Entry::Synced { .. });
+        let is_synced = !matches!(entry, Entry::Written { .. });
         match &self.file {
             Some(file) if !is_synced || self.len < COMPACT_AT => {
                 file.write_all_at(&bytes, self.len)?;
@@ -88,6 +103,10 @@ impl Journal {
         }
     }
 
+    pub fn sync_dir(&self) -> io::Result<()> {
+        File::open(self.path.with_file_name("."))?.sync_all()
+    }
+
     fn replace(&mut self, bytes: &[u8]) -> io::Result<()> {
         self.file = None;
         let unfinished = self.path.with_added_extension("new");
@@ -96,7 +115,7 @@ impl Journal {
         file.sync_all()?;
         fs::rename(&unfinished, &self.path)?;
         // This also makes the name of a new output durable.
-        File::open(self.path.with_file_name("."))?.sync_all()?;
+        self.sync_dir()?;
         (self.file, self.len) = (Some(file), bytes.len() as u64);
         Ok(())
     }

@@ -4,7 +4,11 @@
 //! it, and loading cuts off whatever the journal does not vouch for.
 
 mod error;
+mod index;
 mod journal;
+mod rollback;
+#[cfg(test)]
+mod tests;
 
 use std::fmt;
 use std::fs::{File, TryLockError};
@@ -14,7 +18,8 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 pub use self::error::FileSinkError;
-use self::journal::{Entry, Journal};
+use self::index::Block;
+use self::journal::{Entry, Journal, Lengths};
 use super::{Checkpoint, Fault, Group, Sink};
 use crate::wire::Op;
 
@@ -30,19 +35,23 @@ type Format = Box<dyn FnMut(Op<'_>, &mut Vec<u8>) + Send>;
 /// Its positions are kept beside the file, under the same name with `.position` added. Copy, move
 /// or delete the two together. Nothing else may write the file: after a kill, whatever follows
 /// the last commit is taken for a torn one, and cut off.
+///
+/// It can roll back a fork, for which it keeps about two bytes for each op in a `.position-index`
+/// file. What it takes out is saved in a file with `.lost-` and the losing epoch added.
 pub struct FileSink {
     path: PathBuf,
     file: File,
+    index: File,
     journal: Journal,
     format: Format,
     buffer: Vec<u8>,
-    len: u64,
+    end: Lengths,
     checkpoint: Checkpoint,
     /// The length and the positions at the last sync that succeeded.
-    synced: Option<(u64, Checkpoint)>,
+    synced: Option<(Lengths, Checkpoint)>,
     /// After a failed sync the cache may show bytes that the disk will never have.
     has_failed_sync: bool,
-    /// Whether the file ends where `len` says, which is not so after a failure.
+    /// Whether the file ends where `end` says, which is not so after a failure.
     is_consistent: bool,
 }
 
@@ -65,19 +74,14 @@ impl FileSink {
                 reason: "it is missing",
             });
         }
-        let file = File::options()
-            .read(true)
-            .write(true)
-            .create(true)
-            .truncate(false)
-            .open(&path)
-            .map_err(failed)?;
+        let file = open_or_create(&path).map_err(failed)?;
         match file.try_lock() {
             Ok(()) => {}
             Err(TryLockError::WouldBlock) => return Err(FileSinkError::Locked(path)),
             Err(TryLockError::Error(error)) => return Err(failed(error)),
         }
         let mut sink = Self {
+            index: open_or_create(&path.with_added_extension("position-index")).map_err(failed)?,
             journal,
             path,
             file,
@@ -86,7 +90,7 @@ impl FileSink {
                 out.push(b'\n');
             }),
             buffer: Vec::new(),
-            len: 0,
+            end: Lengths::default(),
             checkpoint: Checkpoint::default(),
             synced: None,
             has_failed_sync: false,
@@ -108,16 +112,26 @@ impl FileSink {
             .journal
             .read()
             .map_err(|error| FileSinkError::Io { path: self.journal.path.clone(), error })?;
+        if self
+            .finish_rollback(entries.as_deref().unwrap_or_default())
+            .map_err(|error| self.explain(error))?
+        {
+            (self.has_failed_sync, self.is_consistent) = (false, true);
+            return Ok(());
+        }
         let recovered = match self.synced.clone().filter(|_| self.has_failed_sync) {
             Some(synced) => Ok(synced),
             None => self.replay(entries).map_err(|error| self.explain(error))?,
         };
-        (self.len, self.checkpoint) = recovered.map_err(|reason| FileSinkError::Mismatch {
+        (self.end, self.checkpoint) = recovered.map_err(|reason| FileSinkError::Mismatch {
             path: self.path.clone(),
             positions: self.journal.path.clone(),
             reason,
         })?;
-        self.file.set_len(self.len).map_err(|error| self.explain(error))?;
+        self.file
+            .set_len(self.end.output)
+            .and_then(|()| self.index.set_len(self.end.index))
+            .map_err(|error| self.explain(error))?;
         (self.has_failed_sync, self.is_consistent) = (false, true);
         Ok(())
     }
@@ -126,7 +140,7 @@ impl FileSink {
     fn replay(
         &self,
         entries: Option<Vec<Entry>>,
-    ) -> io::Result<Result<(u64, Checkpoint), &'static str>> {
+    ) -> io::Result<Result<(Lengths, Checkpoint), &'static str>> {
         let actual = self.file.metadata()?.len();
         let Some(entries) = entries else {
             return Ok(if actual == 0 {
@@ -136,40 +150,34 @@ impl FileSink {
             });
         };
         let mut entries = entries.into_iter();
-        let Some(Entry::Synced { mut len, tail_check, is_closed, mut checkpoint }) = entries.next()
+        let Some(Entry::Synced { mut end, tail_check, is_closed, mut checkpoint }) = entries.next()
         else {
             return Ok(Err("they are damaged, or from a later oncewire"));
         };
-        if actual < len {
+        if actual < end.output {
             return Ok(Err("it is shorter than what was written to it"));
         }
-        if self.tail_check(len)? != tail_check || is_closed && actual > len {
+        if self.tail_check(end.output)? != tail_check || is_closed && actual > end.output {
             return Ok(Err("something else has changed it"));
         }
-        while let Some(Entry::Written { from, len: to, check, changes }) = entries.next() {
-            if from != len || !(from..=actual).contains(&to) || self.check(from..to)? != check {
+        while let Some(Entry::Written { from, end: to, checks, changes }) = entries.next() {
+            if from != end
+                || !(from.output..=actual).contains(&to.output)
+                || (
+                    check(&self.file, from.output..to.output)?,
+                    check(&self.index, from.index..to.index)?,
+                ) != checks
+            {
                 break;
             }
-            len = to;
+            end = to;
             checkpoint.merge(&changes);
         }
-        Ok(Ok((len, checkpoint)))
+        Ok(Ok((end, checkpoint)))
     }
 
     fn tail_check(&self, len: u64) -> io::Result<u32> {
-        self.check(len.saturating_sub(TAIL_LEN)..len)
-    }
-
-    fn check(&self, range: Range<u64>) -> io::Result<u32> {
-        (&self.file).seek(SeekFrom::Start(range.start))?;
-        let mut bytes = (&self.file).take(range.end - range.start);
-        let (mut crc, mut chunk) = (crc32fast::Hasher::new(), [0; 16 << 10]);
-        loop {
-            match bytes.read(&mut chunk)? {
-                0 => return Ok(crc.finalize()),
-                len => crc.update(&chunk[..len]),
-            }
-        }
+        check(&self.file, len.saturating_sub(TAIL_LEN)..len)
     }
 
     fn append(&mut self, group: &Group<'_>) -> io::Result<()> {
@@ -177,39 +185,46 @@ impl FileSink {
             self.make_durable(false)?;
         }
         self.is_consistent = false;
-        let (mut len, mut crc) = (self.len, crc32fast::Hasher::new());
-        let mut ops = group.ops().peekable();
+        let (mut end, mut crc, mut blocks) = (self.end, crc32fast::Hasher::new(), Vec::new());
+        let mut ops =
+            group.batches().flat_map(|batch| batch.ops().map(|op| (batch.name(), op))).peekable();
         while ops.peek().is_some() {
+            let mut block = Block::new(end.output);
             self.buffer.clear();
-            while let Some(op) = ops.next_if(|_| self.buffer.len() < WRITE_LEN) {
+            while let Some((producer, op)) =
+                ops.next_if(|_| self.buffer.len() < WRITE_LEN && !block.is_full())
+            {
+                let start = self.buffer.len();
                 (self.format)(op, &mut self.buffer);
+                block.push(producer, op.seq(), self.buffer.len().saturating_sub(start));
             }
+            block.encode(&mut blocks);
             crc.update(&self.buffer);
-            self.file.write_all_at(&self.buffer, len)?;
-            len += self.buffer.len() as u64;
+            self.file.write_all_at(&self.buffer, end.output)?;
+            end.output += self.buffer.len() as u64;
         }
+        self.index.write_all_at(&blocks, end.index)?;
+        end.index += blocks.len() as u64;
+
         let mut changes = Checkpoint::default();
         changes.apply(group);
-        self.journal.append(&Entry::Written {
-            from: self.len,
-            len,
-            check: crc.finalize(),
-            changes,
-        })?;
+        let checks = (crc.finalize(), crc32fast::hash(&blocks));
+        self.journal.append(&Entry::Written { from: self.end, end, checks, changes })?;
         self.checkpoint.apply(group);
-        (self.len, self.is_consistent) = (len, true);
+        (self.end, self.is_consistent) = (end, true);
         Ok(())
     }
 
     fn make_durable(&mut self, is_closed: bool) -> io::Result<()> {
         self.file
             .sync_data()
+            .and_then(|()| self.index.sync_data())
             .inspect_err(|_| (self.has_failed_sync, self.is_consistent) = (true, false))?;
-        self.synced = Some((self.len, self.checkpoint.clone()));
-        let (len, checkpoint) = (self.len, self.checkpoint.clone());
+        self.synced = Some((self.end, self.checkpoint.clone()));
+        let (end, checkpoint) = (self.end, self.checkpoint.clone());
         self.journal.append(&Entry::Synced {
-            len,
-            tail_check: self.tail_check(len)?,
+            end,
+            tail_check: self.tail_check(end.output)?,
             is_closed,
             checkpoint,
         })
@@ -217,6 +232,22 @@ impl FileSink {
 
     fn explain(&self, error: io::Error) -> FileSinkError {
         FileSinkError::Io { path: self.path.clone(), error }
+    }
+}
+
+fn open_or_create(path: &Path) -> io::Result<File> {
+    File::options().read(true).write(true).create(true).truncate(false).open(path)
+}
+
+fn check(mut file: &File, range: Range<u64>) -> io::Result<u32> {
+    file.seek(SeekFrom::Start(range.start))?;
+    let mut bytes = file.take(range.end.saturating_sub(range.start));
+    let (mut crc, mut chunk) = (crc32fast::Hasher::new(), [0; 16 << 10]);
+    loop {
+        match bytes.read(&mut chunk)? {
+            0 => return Ok(crc.finalize()),
+            len => crc.update(&chunk[..len]),
+        }
     }
 }
 
@@ -234,6 +265,11 @@ impl Sink for FileSink {
     fn sync(&mut self) -> Result<(), Fault> {
         Ok(self.make_durable(false).map_err(|error| self.explain(error))?)
     }
+
+    fn rollback(&mut self, group: Group<'_>) -> Result<(), Fault> {
+        self.begin_rollback(&group).map_err(|error| self.explain(error))?;
+        Ok(self.recover()?)
+    }
 }
 
 impl Drop for FileSink {
@@ -250,7 +286,7 @@ impl fmt::Debug for FileSink {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("FileSink")
             .field("path", &self.path)
-            .field("len", &self.len)
+            .field("len", &self.end.output)
             .finish_non_exhaustive()
     }
 }

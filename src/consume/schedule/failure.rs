@@ -34,6 +34,9 @@ impl Schedule {
                     now,
                 );
             }
+            Task::Resolve(..) => {
+                return self.tried_to_resolve(kit.changes.advances[0].track, Some(fault), now);
+            }
             Task::Load => "loaded",
             Task::Sync | Task::Close => "synced",
         };
@@ -95,7 +98,10 @@ impl Schedule {
             let stored = checkpoint.position(&track.producer);
             if stored == track.progress.committed && (!track.rewound || track.queue.is_empty()) {
                 self.judge_front(index, now);
+                self.meet_doom(index);
             } else {
+                self.note_moved(index, stored);
+                let track = &mut self.tracks[index];
                 track.reset(stored);
                 (track.rewound, track.doom) = (true, None);
                 self.owe_sync(index, now);
@@ -162,7 +168,7 @@ impl Schedule {
         self.tell(index, Urgency::Now);
     }
 
-    fn complain(&self, reason: String) {
+    pub(super) fn complain(&self, reason: String) {
         self.events.emit(Event::Failing { consumer: self.rules.consumer.to_string(), reason });
     }
 

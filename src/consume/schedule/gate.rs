@@ -87,7 +87,7 @@ impl Schedule {
             track.producer.clone(),
             Cause::TooManyDependencies { first: track.progress.received.seq.plus(1) },
         );
-        self.doom(index, halt);
+        self.doom(index, halt, None);
     }
 
     /// Stops waiting for a producer's ops, and has that stored.

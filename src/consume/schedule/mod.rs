@@ -3,6 +3,7 @@
 //! A batch stays queued until a commit of it succeeds, and while it waits it occupies no worker.
 
 mod failure;
+mod fork;
 mod gate;
 mod outcome;
 
@@ -15,11 +16,11 @@ use super::job::{Job, Kit, Task};
 use super::lane::Lane;
 use super::scheduler::Urgency;
 use super::track::{Entry, State, Track};
-use super::{Batch, Checkpoint, OnFailure};
+use super::{Batch, Checkpoint, OnFailure, OnFork};
 use crate::causality::NodeClock;
-use crate::event::{Event, Events};
+use crate::event::Events;
 use crate::protocol::{Checked, Patterns};
-use crate::wire::{Asked, Clock, Halt, Name, Position, Progress, Start};
+use crate::wire::{Asked, Clock, Name, Position, Progress, Start};
 
 /// The most producers that one consumer follows.
 pub(crate) const MAX_PRODUCERS: usize = 4096;
@@ -35,6 +36,8 @@ pub(super) struct Rules {
     pub prepares: bool,
     pub on_failure: OnFailure,
     pub attempts: u32,
+    pub on_fork: OnFork,
+    pub follows_new_histories: bool,
 }
 
 pub(crate) struct Schedule {
@@ -117,9 +120,17 @@ impl Schedule {
         })
     }
 
-    /// The credit that a track can offer, which is negative while it holds a huge batch.
-    pub fn room(&self, track: usize) -> i64 {
-        self.rules.window as i64 - self.tracks[track].held as i64
+    pub fn find(&self, producer: &str) -> Option<usize> {
+        self.by_name.get(producer).copied()
+    }
+
+    /// The credit of each track.
+    pub fn window(&self) -> usize {
+        self.rules.window
+    }
+
+    fn is_relay(&self) -> bool {
+        self.rules.node_clock.is_none()
     }
 
     /// Why a track's commits are not going on.
@@ -140,7 +151,7 @@ impl Schedule {
         }
         let batch = Batch::new(track.producer.clone(), records, from, to);
         track.held += charge;
-        if is_plain && track.owed.is_empty() || self.rules.node_clock.is_none() && to > from {
+        if is_plain && track.owed.is_empty() || self.is_relay() && to > from {
             self.enqueue(index, batch, charge, Vec::new(), Clock::default());
         } else {
             self.receive_mixed(index, batch, charge);
@@ -181,29 +192,6 @@ impl Schedule {
     pub fn ask(&mut self, track: usize, asked: Asked) {
         self.tracks[track].asked = asked;
         self.tell(track, Urgency::Now);
-    }
-
-    /// Halts a track once the batches that it has are committed.
-    pub fn doom(&mut self, track: usize, halt: Halt) {
-        self.tracks[track].doom = Some(halt);
-        self.meet_doom(track);
-    }
-
-    fn meet_doom(&mut self, index: usize) {
-        let track = &mut self.tracks[index];
-        if let Some(halt) = track.doom.take_if(|_| {
-            track.queue.is_empty() && track.taken == track.progress.committed && track.held == 0
-        }) {
-            self.halt(index, halt);
-        }
-    }
-
-    fn halt(&mut self, index: usize, halt: Halt) {
-        let track = &mut self.tracks[index];
-        track.reset(track.progress.committed);
-        (track.halt, track.doom) = (Some(halt.clone()), None);
-        self.events.emit(Event::Halted { consumer: self.rules.consumer.to_string(), halt });
-        self.tell(index, Urgency::Now);
     }
 
     /// Changes a track's progress, and decides how soon its holder must hear of that.

@@ -32,6 +32,9 @@ impl Schedule {
             Outcome::Done { lane, mut kit, task, result } => {
                 match (task, result) {
                     (Task::Sync, Ok(durable)) => self.synced(lane, durable.as_ref(), now),
+                    (Task::Resolve(..), Ok(_)) => {
+                        self.tried_to_resolve(kit.changes.advances[0].track, None, now)
+                    }
                     (_, Ok(Some(checkpoint))) => self.loaded(lane, &checkpoint, now),
                     (task, Ok(None)) => self.committed(lane, &mut kit, &task, now),
                     (task, Err(fault)) => self.failed(lane, &mut kit, task, fault, now),

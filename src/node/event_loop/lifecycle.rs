@@ -102,6 +102,7 @@ impl Loop {
         self.serving.link_up(key, &mut self.links);
         if !origin.is_local() {
             self.channels.link_up(key, &mut self.links);
+            self.recalls.link_up(key, &mut self.links);
             let described = Peer {
                 name: peer.clone(),
                 address: address.clone(),

@@ -7,6 +7,7 @@ mod channels;
 mod dialers;
 mod lifecycle;
 mod links;
+mod recalls;
 mod serving;
 mod taking;
 mod transfer;
@@ -20,6 +21,7 @@ use crossbeam_channel::Receiver;
 use self::channels::Channels;
 use self::dialers::Dialers;
 use self::links::{Links, Origin, Phase};
+use self::recalls::Recalls;
 use self::serving::Serving;
 use self::taking::Taking;
 use super::membership::{Command, Membership};
@@ -59,6 +61,7 @@ pub(crate) struct Loop {
     serving: Serving,
     taking: Taking,
     channels: Channels,
+    recalls: Recalls,
     may_accept: bool,
     /// When to look at the timers of links and diallers.
     sweep_at: Option<Instant>,
@@ -84,6 +87,7 @@ impl Loop {
             life: Life::Running,
             links: Links::default(),
             channels: Channels::default(),
+            recalls: Recalls::default(),
             may_accept: false,
             sweep_at: None,
         }
@@ -153,7 +157,9 @@ impl Loop {
     fn obey(&mut self, command: Command, now: Now) {
         match command {
             Command::Write(key) => self.links.want_write(key),
-            Command::RemoveProducer { name, _done } => {
+            Command::Barrier(done) => drop(done),
+            Command::Recalled(recall) => self.recalls.remove(&recall, &mut self.links),
+            Command::RemoveProducer(name) => {
                 self.taking.origins.remove(&name);
                 self.serving.remove(&name, &mut self.links);
             }
@@ -189,11 +195,23 @@ impl Loop {
                     self.serving.remove(&log.producer, &mut self.links);
                     self.taking.add_origin(&log.producer, now.instant);
                 }
+                let producer = log.producer.clone();
+                self.membership.inherit(&log);
                 self.serving.add(log, &mut self.links);
+                self.serving.meet(&producer, self.taking.latest(&producer));
+
                 self.link_locally(now);
             }
+            Command::AddDamaged(producer, halt) => {
+                self.serving.add_damaged(producer, halt, &mut self.links);
+                self.link_locally(now);
+            }
+            Command::Recall(asking) => {
+                asking.0.meet(self.taking.latest(&asking.0.producer));
+                self.recalls.add(asking, &mut self.links);
+            }
             Command::AddConsumer(scheduler) => {
-                self.taking.add(scheduler, &mut self.links, now.instant);
+                self.taking.add(scheduler, &self.serving, &mut self.links, now.instant);
                 self.link_locally(now);
             }
             Command::AddChannel(endpoint) => self.channels.add(endpoint, &mut self.links),

@@ -95,6 +95,7 @@ impl Loop {
                 Err(LinkError::Violation("it sent a message that is too large"))
             }
             (Phase::Up, Some(FrameKind::Batch)) => self.taking.wants(key, header),
+            (Phase::Up, Some(FrameKind::Tail)) => self.recalls.wants(header),
             (Phase::Up, Some(FrameKind::Channel)) => {
                 self.channels.admit(key, header).map(|()| true)
             }
@@ -111,6 +112,7 @@ impl Loop {
     ) -> Result<(), LinkError> {
         match header.kind() {
             Some(FrameKind::Batch) => self.taking.handle_batch(key, header, body),
+            Some(FrameKind::Tail) => self.recalls.handle_tail(header, body),
             _ if !header.covers(&body) => Err(LinkError::Corrupt("a message")),
             Some(FrameKind::Channel) => self.channels.handle_frame(key, header, &body),
             _ => {
@@ -146,7 +148,32 @@ impl Loop {
                 }
                 answer.iter().for_each(|answer| links.send(key, answer));
             }
-            Message::Offer { producer } => self.taking.handle_offer(key, producer, links)?,
+            Message::Offer { producer, offer } => {
+                self.serving.meet(&producer, offer.latest);
+                self.recalls.meet(&producer, offer.latest);
+                self.taking.handle_offer(key, producer, offer, links)?;
+            }
+            Message::Synced { stream, mark } => self.taking.handle_synced(key, stream, mark, links),
+            Message::Recall { stream, producer, position } => self.taking.handle_recall(
+                (key, stream),
+                producer,
+                position,
+                &self.serving,
+                links,
+            )?,
+            Message::Recalled { stream } => self.taking.handle_recalled((key, stream)),
+            Message::Returned { stream, consumer, position } => {
+                self.recalls.handle_returned(stream, &consumer, position)
+            }
+            Message::Roster { stream, changes, is_last } => {
+                if let Some((producer, roster)) =
+                    self.taking.handle_roster((key, stream), changes, is_last)?
+                {
+                    self.membership.set_roster(producer.clone(), roster);
+                    self.serving.copy_of(&producer).inspect(|copy| self.membership.inherit(copy));
+                }
+            }
+            Message::Halted { consumer, halt } => self.serving.handle_halted(&consumer, halt),
             Message::Withdraw { producer } => self.taking.handle_withdraw(key, &producer, links),
             Message::End { stream, ending } => {
                 self.taking.handle_end(key, stream, ending, links, now.instant)

@@ -6,8 +6,9 @@ use std::time::Instant;
 use proptest::collection::vec;
 use proptest::prelude::*;
 
-use self::rig::{CAPACITY, Rig};
-pub use self::volume::Volume;
+pub use self::rig::Rig;
+use self::rig::{CAPACITY, consumer, open};
+pub use self::volume::{Fault, Volume};
 use super::header::RECORDS_AT;
 use super::*;
 use crate::wire::record::Kind;
@@ -96,6 +97,10 @@ fn space_is_reused_only_after_a_synced_header_has_moved_the_tail() {
     rig.sync();
     while rig.deliver(CAPACITY) {}
     assert!(!rig.append(100), "everything is durable at the consumer, but no header says so");
+    rig.volume.platter.0.lock().fault = Some((0, Fault::Interrupted));
+    assert!(rig.syncer.step(Instant::now()).is_err());
+    assert_eq!(rig.writer.log.lock().reusable, 0, "the header is written, but not synced");
+    rig.cut_power(|| false).unwrap();
     rig.sync();
     assert!(rig.append(100));
 }
@@ -115,7 +120,11 @@ fn a_bad_record_below_the_synced_mark_is_damage_and_not_a_torn_end() {
     let mut rig = Rig::new(Cursor::default());
     (0..10).for_each(|_| assert!(rig.append(84)));
     rig.syncer.flush(Instant::now()).unwrap();
-    rig.volume.platter.0.lock().durable.write_at(b"damage", RECORDS_AT + 48 + 350).unwrap();
+    rig.volume
+        .platter
+        .write_at(b"damage", RECORDS_AT + 48 + 350)
+        .and_then(|()| rig.volume.platter.sync())
+        .unwrap();
     let outcome = rig.cut_power(|| false);
     assert!(
         matches!(outcome, Err(RingError::Damaged { first: Seq(4), last: Seq(10), .. })),
@@ -128,9 +137,9 @@ fn a_failed_sync_ends_the_use_of_the_ring_until_it_is_reopened() {
     let mut rig = Rig::new(Cursor::default());
     rig.drain();
     assert!(rig.append(10));
-    rig.volume.platter.0.lock().fails_syncs = true;
+    rig.volume.platter.0.lock().fault = Some((0, Fault::Failed));
     assert!(matches!(rig.syncer.step(Instant::now()), Err(Stopped::SyncFailed(_))));
-    rig.volume.platter.0.lock().fails_syncs = false;
+
     assert!(!rig.syncer.step(Instant::now()).unwrap() && !rig.deliver(CAPACITY));
     let refused = rig.writer.append(Kind::Plain, &[], 0, None, |_| Ok((0, 1)));
     assert!(matches!(refused, Err(AppendError::Stopped(Stopped::SyncFailed(_)))));
@@ -152,4 +161,37 @@ fn a_registration_counts_as_stored_only_after_a_sync() {
     assert!(rig.writer.log.has_stored(revision));
     rig.cut_power(|| false).unwrap();
     assert!(rig.writer.log.lock().registry.consumers.contains_key("new"));
+}
+
+#[test]
+fn recovery_stays_owed_until_the_new_epoch_record_is_synced() {
+    let mut rig = Rig::new(Cursor::default());
+    rig.writer.log.entrust(&consumer()).unwrap();
+    rig.sync();
+    let is_owed = |volume: &Volume| {
+        Registry::from_stored(&Header::read(&volume.platter).unwrap().unwrap().consumers).consumers
+            ["c"]
+            .holds
+            .is_some()
+    };
+
+    let (_writer, mut syncer) = open(&rig.volume).unwrap();
+    rig.volume.platter.0.lock().fault = Some((0, Fault::Interrupted));
+    assert!(syncer.flush(Instant::now()).is_err());
+    assert!(is_owed(&rig.volume), "this header could reach the disk without the epoch record");
+    rig.volume.cut_power(|| false);
+    assert_eq!(rig.volume.open(None).unwrap().holders_of_tail(), [consumer()].into());
+    rig.crash().unwrap();
+    assert!(!is_owed(&rig.volume));
+}
+
+#[test]
+fn a_header_that_was_read_from_the_cache_is_synced_before_it_is_relied_on() {
+    let mut rig = Rig::new(Cursor::default());
+    rig.volume.platter.0.lock().fault = Some((0, Fault::Interrupted));
+    assert!(rig.syncer.step(Instant::now()).is_err());
+    rig.volume.platter.0.lock().fault = None;
+    let cached = rig.volume.open(None).unwrap().header;
+    rig.volume.cut_power(|| false);
+    assert_eq!(Header::read(&rig.volume.platter).unwrap(), Some(cached));
 }

@@ -1,13 +1,12 @@
 //! A ring on a disk that loses power on demand, with one consumer and a model of both.
 
-use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::volume::{SECTOR, Volume};
+use super::volume::{Fault, Volume};
 use crate::doorbell::Doorbell;
 use crate::protocol::resume;
-use crate::ring::{AppendError, Cursor, RingError, Syncer, Writer};
+use crate::ring::{AppendError, Cursor, Release, RingError, Syncer, Writer};
 use crate::time::Now;
 use crate::wire::record::{Kind, Records, intact_prefix};
 use crate::wire::{Name, Ops, Position, Progress, Report};
@@ -16,8 +15,7 @@ pub const CAPACITY: usize = 8192;
 
 pub struct Rig {
     pub volume: Volume,
-    /// The mapped file as it was at the last opening.
-    written_back: Vec<u8>,
+
     pub writer: Writer,
     pub syncer: Syncer,
     /// Every payload appended after `start`.
@@ -26,12 +24,13 @@ pub struct Rig {
     pub cursor: Cursor,
 }
 
-fn consumer() -> Name {
+pub fn consumer() -> Name {
     Name::new("c").unwrap()
 }
 
-fn open(volume: &Volume) -> Result<(Writer, Syncer), RingError> {
-    let ring = volume.open()?;
+pub fn open(volume: &Volume) -> Result<(Writer, Syncer), RingError> {
+    let mut ring = volume.open(None)?;
+    ring.release(Release::Eager)?;
     let (writer, syncer) = ring.start(
         Name::new("p").unwrap(),
         false,
@@ -47,15 +46,8 @@ impl Rig {
     pub fn new(tail: Cursor) -> Self {
         let volume = Volume::new(CAPACITY, tail);
         let (writer, syncer) = open(&volume).unwrap();
-        let mut rig = Self {
-            volume,
-            written_back: vec![0; CAPACITY],
-            writer,
-            syncer,
-            model: Vec::new(),
-            start: tail.position,
-            cursor: tail,
-        };
+        let mut rig =
+            Self { volume, writer, syncer, model: Vec::new(), start: tail.position, cursor: tail };
         rig.resume();
         rig
     }
@@ -99,7 +91,9 @@ impl Rig {
 
     /// Takes one batch, checks it against the model, and reports it durable. Returns whether there was one.
     pub fn deliver(&mut self, max_len: usize) -> bool {
-        let Some(span) = self.writer.log.span(&mut self.cursor, max_len).unwrap() else {
+        let Some(span) =
+            self.writer.log.span(&mut self.cursor, Default::default(), max_len).unwrap()
+        else {
             return false;
         };
         let (len, position, _) = intact_prefix(&span.records, span.from);
@@ -125,24 +119,18 @@ impl Rig {
 
     /// The process dies, and the ring is opened again.
     pub fn crash(&mut self) -> Result<(), RingError> {
-        self.volume.mapped.read_exact_at(&mut self.written_back, 0).unwrap();
+        self.volume.write_back();
         (self.writer, self.syncer) = open(&self.volume)?;
         self.resume();
         Ok(())
     }
 
     /// The power fails during a sync. Each sector not yet synced, in either file, is old or new.
-    pub fn cut_power(&mut self, mut is_kept: impl FnMut() -> bool) -> Result<(), RingError> {
+    pub fn cut_power(&mut self, is_kept: impl FnMut() -> bool) -> Result<(), RingError> {
         let synced = self.writer.log.lock().synced.position.seq;
-        self.volume.platter.0.lock().fails_syncs = true;
+        self.volume.platter.0.lock().fault = Some((0, Fault::Interrupted));
         let _ = self.syncer.step(Instant::now());
-        self.volume.platter.0.lock().fails_syncs = false;
-        self.volume.platter.settle(&mut is_kept);
-        for (at, old) in
-            (0..).step_by(SECTOR).zip(self.written_back.chunks(SECTOR)).filter(|_| !is_kept())
-        {
-            self.volume.mapped.write_all_at(old, at).unwrap();
-        }
+        self.volume.cut_power(is_kept);
         self.crash()?;
         assert!(self.writer.seq() >= synced, "a synced op is lost");
         self.model.truncate((self.writer.seq().0 - self.start.seq.0) as usize);

@@ -1,4 +1,4 @@
-//! The disk control: a plain loop of write and fdatasync, in laps of a preallocated file.
+//! The disk controls: plain loops of write and fdatasync, in laps of a preallocated file.
 
 use std::io;
 use std::os::unix::fs::FileExt;
@@ -24,4 +24,24 @@ pub fn measure(dir: &Path, duration: Duration) -> io::Result<f64> {
         written += WRITE_LEN;
     }
     Ok(written as f64 / start.elapsed().as_secs_f64())
+}
+
+/// The median time to overwrite 4 KiB and sync that.
+pub fn sync_time(dir: &Path, duration: Duration) -> io::Result<Duration> {
+    const PAGE: [u8; 4096] = [0x5a; 4096];
+    let (file, places) = (tempfile::tempfile_in(dir)?, (0..WRITE_LEN).step_by(PAGE.len()));
+    places.clone().try_for_each(|at| file.write_all_at(&PAGE, at))?;
+    file.sync_all()?;
+    let (start, mut times) = (Instant::now(), Vec::new());
+    for at in places.cycle() {
+        let before = Instant::now();
+        file.write_all_at(&PAGE, at)?;
+        file.sync_data()?;
+        times.push(before.elapsed());
+        if start.elapsed() >= duration || signals::should_stop() {
+            break;
+        }
+    }
+    times.sort();
+    Ok(times[times.len() / 2])
 }

@@ -176,7 +176,7 @@ fn consume(
     for producer in 0..plan.producers {
         let name = format!("echo-{producer}-{number}");
         let ring =
-            plan::ring(dir.as_deref(), &name, plan.ring_size(plan.producers * plan.consumers))?;
+            plan.ring(dir.as_deref(), &name, plan.ring_size(plan.producers * plan.consumers))?;
         echoes.insert(near_name(producer), post.node.producer(&name, ring)?);
     }
     let on_ping = move |op: Op<'_>| -> Result<(), Fault> {

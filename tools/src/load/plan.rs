@@ -6,7 +6,7 @@ use std::time::Duration;
 use oncewire::{KIB, MAX_RECORD, MIB, Ring, RingError};
 use serde::{Deserialize, Serialize};
 
-use crate::args::Load;
+use crate::args::{Load, Release};
 
 const MAX_NODES: u64 = 2000;
 const MAX_LINKS: u64 = 4000;
@@ -27,6 +27,7 @@ pub struct Plan {
     pub ping: bool,
     pub inline: bool,
     pub on_disk: bool,
+    pub eager: bool,
     pub producers: u64,
     pub consumers: u64,
     pub control: bool,
@@ -45,6 +46,7 @@ impl Plan {
             ping,
             inline,
             on_disk,
+            eager: args.release == Release::Eager,
             producers,
             consumers,
             control,
@@ -93,6 +95,13 @@ impl Plan {
         (total / rings).max(256 * KIB).max(4 * self.append_len())
     }
 
+    pub fn ring(&self, dir: Option<&Path>, name: &str, size: u64) -> Result<Ring, RingError> {
+        let mut ring =
+            dir.map_or_else(|| Ring::memory(size), |dir| Ring::open(dir.join(name), size))?;
+        ring.release(if self.eager { oncewire::Release::Eager } else { oncewire::Release::Synced })
+            .map(|()| ring)
+    }
+
     /// Every pair of a producer and a consumer.
     pub fn links(&self) -> impl Iterator<Item = (u64, u64)> + use<> {
         let consumers = self.consumers;
@@ -108,8 +117,4 @@ pub fn scratch(dir: &Path) -> anyhow::Result<tempfile::TempDir> {
     anyhow::Context::with_context(made, || {
         format!("cannot make a directory for the rings in {dir:?}")
     })
-}
-
-pub fn ring(dir: Option<&Path>, name: &str, size: u64) -> Result<Ring, RingError> {
-    dir.map_or_else(|| Ring::memory(size), |dir| Ring::open(dir.join(name), size))
 }

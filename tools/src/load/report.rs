@@ -42,6 +42,7 @@ pub struct Report {
     pub oncewire: Measured,
     pub control: Option<Measured>,
     pub disk_bytes_per_s: Option<f64>,
+    pub sync_time: Option<Duration>,
 }
 
 impl Report {
@@ -57,6 +58,8 @@ impl Report {
             "bytes_per_s": self.bytes_per_s(&self.oncewire),
             "control": self.control.as_ref().map(Measured::to_json),
             "disk_control_bytes_per_s": self.disk_bytes_per_s,
+            "disk_control_sync_us": self.sync_time.map(|time| time.as_secs_f64() * 1e6),
+            "release": if self.plan.eager { "eager" } else { "synced" },
         });
         for part in [self.oncewire.to_json(), json!(self.oncewire.tally.faults)] {
             part.as_object()
@@ -95,7 +98,11 @@ impl fmt::Display for Report {
             Some(rate) => format!("{} a second", HumanCount(rate)),
             None => "flat out".into(),
         };
-        let ring = if self.plan.on_disk { "disk" } else { "memory" };
+        let ring = match (self.plan.on_disk, self.plan.eager) {
+            (true, true) => "eager disk",
+            (true, false) => "disk",
+            (false, _) => "memory",
+        };
         let commits = if self.plan.inline { "inline" } else { "pooled" };
         writeln!(
             f,
@@ -123,6 +130,9 @@ impl fmt::Display for Report {
                 "\nA plain write and fdatasync loop reaches {} MB/s here, so the rings reach {ratio:.2}× that.",
                 number(disk / 1e6)
             )?;
+        }
+        if let Some(time) = self.sync_time {
+            writeln!(f, "\nA write and fdatasync of 4 KiB takes {time:.0?} here.")?;
         }
         let Faults { lost, duplicated, reordered, corrupt } = self.oncewire.tally.faults;
         let ops = HumanCount(self.oncewire.tally.ops);

@@ -1,7 +1,9 @@
 //! The command, as real processes on loopback.
 
+mod history;
 mod kills;
 mod load;
+mod power;
 mod relays;
 mod send_recv;
 mod support;

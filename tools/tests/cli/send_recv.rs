@@ -151,6 +151,7 @@ fn a_superseded_send_exits_3_even_while_its_input_is_idle() {
     let recv = site.start(&format!("recv --consumer c --out out --listen {other}"));
     site.start(&format!("{SEND} --connect {other} in")).ends(0, "");
     drop(recv);
-    site.start("recv --consumer c --out out --connect @").ends(3, "superseded");
+    let recv = site.start("recv --consumer c --out out --connect @");
+    eventually(|| recv.stderr().contains("superseded"));
     old.ends(3, "superseded");
 }

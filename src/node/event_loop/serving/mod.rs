@@ -1,5 +1,7 @@
 //! The holder's side: a node's producers and copies, and the subscriptions that it serves from them.
 
+mod admission;
+mod roster;
 mod snapshot;
 mod subscriber;
 
@@ -16,7 +18,7 @@ use crate::node::host::Host;
 use crate::node::network::LinkKey;
 use crate::protocol::{Feed, LinkError};
 use crate::ring::{Log, Stopped};
-use crate::wire::{Asked, Ending, Halt, Message, Name, Report, Subscribe};
+use crate::wire::{Asked, Cause, Ending, Halt, Message, Name, Offer, Position, Report, Subscribe};
 
 /// The least time between two notices to a spare subscription that there is more here.
 const NOTICE_GAP: Duration = Duration::from_millis(200);
@@ -24,6 +26,8 @@ const NOTICE_GAP: Duration = Duration::from_millis(200);
 pub(super) struct Serving {
     producers: BTreeMap<Name, Served>,
     subscribers: BTreeMap<(LinkKey, u32), Subscriber>,
+    /// Producers whose rings cannot be opened. They are offered only to say so.
+    damaged: BTreeMap<Name, Halt>,
     noticed_at: Option<Instant>,
     events: Events,
     host: Arc<dyn Host>,
@@ -34,6 +38,7 @@ struct Served {
     /// The version of the log that has been acted on, and what its waiters asked for then.
     version: (u64, u64),
     asked: Asked,
+    offer: Offer,
     has_failed: bool,
     /// The one subscription of each consumer.
     consumers: BTreeMap<Name, (LinkKey, u32)>,
@@ -44,6 +49,7 @@ impl Serving {
         Self {
             producers: BTreeMap::new(),
             subscribers: BTreeMap::new(),
+            damaged: BTreeMap::new(),
             noticed_at: None,
             events,
             host,
@@ -51,15 +57,40 @@ impl Serving {
     }
 
     pub fn names(&self) -> impl Iterator<Item = &Name> {
-        self.producers.keys()
+        self.producers.keys().chain(self.damaged.keys())
+    }
+
+    pub fn copy_of(&self, producer: &str) -> Option<&Log> {
+        self.producers.get(producer).map(|served| &*served.log).filter(|log| log.is_copy)
     }
 
     pub fn add(&mut self, log: Arc<Log>, links: &mut Links) {
-        let producer = log.producer.clone();
+        let (producer, offer) = (log.producer.clone(), log.offer());
         let (version, asked, consumers) = Default::default();
-        self.producers
-            .insert(producer.clone(), Served { log, version, asked, has_failed: false, consumers });
-        announce(&Message::Offer { producer }, links);
+        self.damaged.remove(&producer);
+        self.producers.insert(
+            producer.clone(),
+            Served { log, version, asked, offer, has_failed: false, consumers },
+        );
+        announce(&Message::Offer { producer, offer }, links);
+    }
+
+    pub fn add_damaged(&mut self, producer: Name, halt: Halt, links: &mut Links) {
+        if !self.producers.contains_key(&producer) {
+            self.damaged.insert(producer.clone(), halt);
+            announce(&Message::Offer { producer, offer: Offer::default() }, links);
+        }
+    }
+
+    /// Stops this node's own producer if `position`, which a peer has of it, is of a higher term.
+    pub fn meet(&self, producer: &Name, position: Position) {
+        if let Some(Served { log, offer, .. }) = self.producers.get(producer)
+            && !log.is_copy
+            && position.epoch.term > offer.latest.epoch.term
+        {
+            let cause = Cause::Superseded { position, head: log.history().head };
+            log.stop(Stopped::Superseded(Halt::new(producer.clone(), cause)));
+        }
     }
 
     pub fn remove(&mut self, producer: &Name, links: &mut Links) {
@@ -71,9 +102,12 @@ impl Serving {
 
     pub fn link_up(&mut self, key: LinkKey, links: &mut Links) {
         if is_offered_to(&links[key]) {
-            self.producers.keys().for_each(|producer| {
-                links.send(key, &Message::Offer { producer: producer.clone() })
-            });
+            let served = self.producers.iter().map(|(producer, served)| (producer, served.offer));
+            for (producer, offer) in
+                served.chain(self.damaged.keys().map(|producer| (producer, Offer::default())))
+            {
+                links.send(key, &Message::Offer { producer: producer.clone(), offer });
+            }
         }
     }
 
@@ -95,9 +129,14 @@ impl Serving {
         if self.subscribers.contains_key(&id) {
             return Err(LinkError::Violation("it gave two subscriptions one number"));
         }
+        let (consumer, report) = (&subscribe.consumer, &subscribe.report);
+        if let Some(halt) = self.damaged.get(&subscribe.producer).cloned() {
+            self.events.emit(Event::Halted { consumer: consumer.to_string(), halt: halt.clone() });
+            links.send(key, &Message::End { stream, ending: Ending::Halted { halt } });
+            return Ok(None);
+        }
         let mut refuse =
             |reason| links.send(key, &Message::End { stream, ending: Ending::Refused { reason } });
-        let (consumer, report) = (&subscribe.consumer, &subscribe.report);
         let Some(served) = self.producers.get_mut(&subscribe.producer) else {
             refuse("the producer has been closed".into());
             return Ok(None);
@@ -110,11 +149,17 @@ impl Serving {
         }
         let feed = Feed::new(report, served.log.capacity() / 4)?;
         served.consumers.insert(consumer.clone(), id);
-        let subscriber = Subscriber::new(served.log.clone(), &subscribe, feed, served.asked);
+        let is_local = links[key].origin.is_local();
+        let subscriber =
+            Subscriber::new(served.log.clone(), subscribe, feed, served.asked, is_local);
         let subscriber = self.subscribers.entry(id).or_insert(subscriber);
-        match subscriber.admit(report.progress) {
-            Ok(()) if subscriber.is_ahead() => links.send(key, &Message::Ahead { stream }),
-            Ok(()) => subscriber.give_turn(id, links),
+        match subscriber.admit() {
+            Ok(()) => {
+                if subscriber.is_ahead() {
+                    links.send(key, &Message::Ahead { stream });
+                }
+                subscriber.give_turn(id, links);
+            }
             Err(ending) => links.send(key, &self.end(id, ending)),
         }
         Ok(None)
@@ -153,8 +198,12 @@ impl Serving {
         let Some(Subscriber { log, consumer, .. }) = self.subscribers.remove(&id) else { return };
         self.producers.get_mut(&log.producer).map(|served| served.consumers.remove(&consumer));
         log.unsubscribe(&consumer);
-        if let Some(halt) = halt {
-            log.update(&consumer, |known| known.halt = Some(halt.clone()));
+        halt.into_iter().for_each(|halt| self.handle_halted(&consumer, halt));
+    }
+
+    pub fn handle_halted(&self, consumer: &Name, halt: Halt) {
+        if let Some(served) = self.producers.get(halt.producer()) {
+            served.log.update(consumer, |known| known.halt = Some(halt.clone()));
             self.events.emit(Event::Halted { consumer: consumer.to_string(), halt });
         }
     }
@@ -178,29 +227,42 @@ impl Serving {
     /// Gives turns to the subscribers of rings that have changed. Returns whether any ring has
     /// changed in more than its head.
     pub fn poll(&mut self, links: &mut Links) -> bool {
-        let (mut has_news, mut superseded) = (false, Vec::new());
+        let (mut has_news, mut ended) = (false, Vec::new());
         for served in self.producers.values_mut() {
             let old = mem::replace(&mut served.version, served.log.version());
             if old == served.version {
                 continue;
             }
-            if old.1 != served.version.1 {
+            let (is_news, offered) = (old.1 != served.version.1, served.offer);
+            if is_news {
                 has_news = true;
                 if let Some(Stopped::Superseded(halt)) = served.take_news(&self.events, links) {
-                    superseded.extend(served.consumers.values().map(|&id| (id, halt.clone())));
+                    ended.extend(
+                        served
+                            .consumers
+                            .values()
+                            .map(|&id| (id, Ending::Refused { reason: halt.to_string() })),
+                    );
+                    continue;
                 }
             }
-            for id in served.consumers.values() {
-                let Some(subscriber) = self.subscribers.get_mut(id) else { continue };
-                if mem::replace(&mut subscriber.asked, served.asked) != served.asked
+            for &id in served.consumers.values() {
+                let Some(subscriber) = self.subscribers.get_mut(&id) else { continue };
+                // The epoch that a copy has entered may leave a spare's consumer on another branch.
+                if served.offer.latest.epoch != offered.latest.epoch && subscriber.is_spare() {
+                    ended.extend(subscriber.admit().err().map(|ending| (id, ending)));
+                }
+                let is_asked = mem::replace(&mut subscriber.asked, served.asked) != served.asked;
+                if is_news && subscriber.hear_news()
+                    || is_asked
                     || !subscriber.has_turn && subscriber.may_send()
                 {
-                    subscriber.give_turn(*id, links);
+                    subscriber.give_turn(id, links);
                 }
             }
         }
-        for (id, halt) in superseded {
-            links.send(id.0, &self.end(id, Ending::Halted { halt }));
+        for (id, ending) in ended {
+            links.send(id.0, &self.end(id, ending));
         }
         has_news
     }
@@ -212,10 +274,11 @@ impl Serving {
             let Some(subscriber) = self.subscribers.get_mut(&(key, stream)) else { continue };
             let from = subscriber.feed.position();
             match subscriber.next_batch(&*self.host) {
-                Ok(None) => {}
+                Ok(None) => subscriber.tell(stream, &mut link.outbox),
                 Ok(Some((body, to))) => {
                     *room -= body.len() as isize;
                     subscriber.feed.sent(body.len(), to);
+                    subscriber.tell(stream, &mut link.outbox);
                     link.outbox.batch(stream, from, to, body);
                 }
                 Err(ending) => {
@@ -261,6 +324,10 @@ impl Served {
         );
         drop(state);
         let producer = &self.log.producer;
+        let offer = self.log.offer();
+        if mem::replace(&mut self.offer, offer).latest.epoch != offer.latest.epoch {
+            announce(&Message::Offer { producer: producer.clone(), offer }, links);
+        }
         if wants_leases {
             return_leases(links);
         }

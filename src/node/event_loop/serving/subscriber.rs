@@ -1,23 +1,27 @@
-//! One subscription at its holder: whether it is served, and what it is sent next.
+//! One subscription at its holder: what it is sent next.
 
 use std::mem;
 use std::ops::Deref;
 use std::sync::Arc;
 
+use super::roster::Roster;
 use super::snapshot::Snapshot;
 use crate::node::event_loop::links::Links;
 use crate::node::host::Host;
 use crate::node::network::LinkKey;
-use crate::protocol::{Feed, LinkError, MAX_BATCH, resume, sift};
-use crate::ring::{Cursor, Lease, Log, MAX_CONSUMERS, Refusal, Stopped};
+use crate::protocol::{Chunk, Feed, LinkError, MAX_BATCH, Outbox, sift};
+use crate::ring::{Cursor, Lease, Log, Reach, Refusal};
 use crate::wire::record::{intact_prefix, put_skip};
 use crate::wire::{
-    Asked, Cause, Ending, Epoch, Halt, Name, Position, Progress, Report, Start, Subscribe, Terms,
+    Asked, Cause, Ending, Epoch, Message, Name, Position, Progress, Report, Seq, Start, Subscribe,
+    Terms,
 };
 
 /// The records of a batch: a part of a ring, or bytes made for this subscription.
 pub(in crate::node::event_loop) enum Body {
     Lent(Lease),
+    /// A batch that was received, on its way back.
+    Held(Chunk),
     Made(Vec<u8>),
 }
 
@@ -27,6 +31,7 @@ impl Deref for Body {
     fn deref(&self) -> &[u8] {
         match self {
             Self::Lent(lease) => lease,
+            Self::Held(chunk) => chunk,
             Self::Made(bytes) => bytes,
         }
     }
@@ -38,14 +43,23 @@ pub(super) struct Subscriber {
     pub feed: Feed,
     pub asked: Asked,
     pub has_turn: bool,
-    terms: Terms,
-    stage: Stage,
-    cursor: Cursor,
+    pub(super) terms: Terms,
+    pub(super) stage: Stage,
+    pub(super) cursor: Cursor,
     /// The revision of the registry that must be on disk before anything is sent.
-    awaited_revision: u64,
+    pub(super) awaited_revision: u64,
+    pub(super) common: Option<Seq>,
+    /// As of its last report, if it is a spare.
+    pub(super) progress: Progress,
+    /// Whether it is in another process, and is sent records unchanged, so that it could hand them back.
+    pub(super) is_direct: bool,
+    pub(super) reach: Reach,
+    /// The synced mark that it has been told of.
+    mark: Option<Position>,
+    roster: Roster,
 }
 
-enum Stage {
+pub(super) enum Stage {
     /// The consumer takes its ops elsewhere. It is registered once a position of its has been found
     /// on the history, and that epoch is kept: a report from another has to be judged again.
     Spare(Option<Epoch>),
@@ -60,77 +74,35 @@ enum Stage {
 }
 
 impl Subscriber {
-    pub fn new(log: Arc<Log>, subscribe: &Subscribe, feed: Feed, asked: Asked) -> Self {
-        let (consumer, terms) = (subscribe.consumer.clone(), subscribe.terms.clone());
-        let stage = if subscribe.is_spare { Stage::Spare(None) } else { Stage::Opening };
+    pub fn new(
+        log: Arc<Log>,
+        subscribe: Subscribe,
+        mut feed: Feed,
+        asked: Asked,
+        is_local: bool,
+    ) -> Self {
+        let Subscribe { consumer, terms, report, is_spare, common, .. } = subscribe;
+        let reach = Reach { is_early: false, is_standby: log.is_standby(&consumer) };
+        if reach.is_standby {
+            feed.watch_commits();
+        }
         Self {
             log,
             consumer,
             feed,
             asked,
             has_turn: false,
+            is_direct: !is_local && terms.filter.passes_all(),
             terms,
-            stage,
+            stage: if is_spare { Stage::Spare(None) } else { Stage::Opening },
             cursor: Cursor::default(),
             awaited_revision: 0,
+            common,
+            progress: report.progress,
+            reach,
+            mark: None,
+            roster: Roster::default(),
         }
-    }
-
-    /// Judges the consumer's position, and registers it.
-    pub fn admit(&mut self, progress: Progress) -> Result<(), Ending> {
-        let (log, position, Terms { start, retention, .. }) =
-            (&self.log, progress.received, &self.terms);
-        let is_spare = matches!(self.stage, Stage::Spare(_));
-        let verdict =
-            match (&{ log.lock().stopped.clone() }, resume::judge(&log.history(), position)) {
-                (Some(Stopped::Superseded(halt)), _) => Err(Refusal::Halt(halt.cause().clone())),
-                (_, Err(Cause::Superseded { .. })) if log.is_copy => Err(Refusal::Behind),
-                (_, Err(Cause::Gap { .. }))
-                    if position == Position::START && *start != Start::First =>
-                {
-                    Ok(())
-                }
-                (_, verdict) => verdict.map_err(Refusal::Halt),
-            };
-        let registered = match verdict {
-            Ok(()) | Err(Refusal::Behind) if is_spare => {
-                self.stage = Stage::Spare(Some(position.epoch));
-                log.enrol(&self.consumer, log.as_if_started(progress, *start), *retention)
-                    .map(|revision| (self.cursor, revision))
-            }
-            Err(Refusal::Halt(Cause::Gap { .. })) if is_spare => return Ok(()),
-            Err(Refusal::Halt(Cause::Gap { .. })) if self.may_take_snapshot() => {
-                self.stage = Stage::Snapshot(Snapshot::default());
-                log.enrol(&self.consumer, progress, *retention)
-                    .map(|revision| (self.cursor, revision))
-            }
-            verdict => {
-                verdict.and_then(|()| log.register(&self.consumer, progress, *start, *retention))
-            }
-        };
-        (self.cursor, self.awaited_revision) =
-            registered.map_err(|refusal| self.ending(refusal))?;
-        Ok(())
-    }
-
-    fn ending(&self, refusal: Refusal) -> Ending {
-        match refusal {
-            Refusal::Behind => Ending::Behind,
-            Refusal::RegistryFull => Ending::Refused {
-                reason: format!("its ring has {MAX_CONSUMERS} consumers: forget some"),
-            },
-            Refusal::Halt(cause) => {
-                let halt = Halt::new(self.log.producer.clone(), cause);
-                if let Cause::Superseded { .. } = halt.cause() {
-                    self.log.stop(Stopped::Superseded(halt.clone()));
-                }
-                Ending::Halted { halt }
-            }
-        }
-    }
-
-    fn may_take_snapshot(&self) -> bool {
-        self.terms.takes_snapshots && self.log.snapshots.is_some()
     }
 
     /// Returns why the subscription must end, if it must.
@@ -142,21 +114,26 @@ impl Subscriber {
         };
         self.feed.follow(&report);
         self.feed.handle_report(&report)?;
-        if judged != Some(report.progress.received.epoch) {
-            return Ok(self.admit(report.progress).err());
+        self.progress = report.progress;
+        // In an epoch that has ended here, it may be following a branch that has lost.
+        let epoch = report.progress.received.epoch;
+        if judged != Some(epoch)
+            || epoch < self.log.offer().latest.epoch && epoch != Epoch::default()
+        {
+            return Ok(self.admit().err());
         }
         let progress = self.log.as_if_started(report.progress, self.terms.start);
         self.log.report(&self.consumer, Report { progress, ..report });
         Ok(None)
     }
 
-    /// Whether it is a spare, and could be sent ops that its consumer lacks.
+    /// Whether it is a spare, and its consumer lacks ops that this holder has or once had.
     pub fn is_ahead(&self) -> bool {
         let position = self.feed.position();
         let is_past_start = |last: Position| !matches!(self.terms.start, Start::Seq(first) if position == Position::START && last.seq.0 < first.0.saturating_sub(1));
         match self.stage {
-            Stage::Spare(None) => self.may_take_snapshot(),
-            Stage::Spare(Some(_)) => Some(self.log.last_released())
+            Stage::Spare(None) => true,
+            Stage::Spare(Some(_)) => Some(self.log.last_released(self.reach))
                 .is_some_and(|last| last > position && is_past_start(last)),
             _ => false,
         }
@@ -166,12 +143,39 @@ impl Subscriber {
         self.feed.may_send()
             && match &self.stage {
                 Stage::Spare(_) => false,
-                Stage::Opening => self.log.has_stored(self.awaited_revision),
+                // What it has from before is not in its tail, so nothing unsynced may follow on from that.
+                Stage::Opening => {
+                    self.log.has_stored(self.awaited_revision)
+                        && (!self.reach.is_early
+                            || self.cursor.offset <= self.log.lock().synced.offset)
+                }
                 Stage::Snapshot(snapshot) => {
                     snapshot.is_due(&self.log) && self.log.has_stored(self.awaited_revision)
                 }
-                Stage::Streaming { .. } => self.log.has_more(self.cursor),
+                Stage::Streaming { .. } => self.log.has_more(self.cursor, self.reach),
             }
+    }
+
+    /// Takes note of a change in the ring. Returns whether there may be something to tell.
+    pub fn hear_news(&mut self) -> bool {
+        self.reach.is_early = self.reach.is_early && self.log.is_entrusted(&self.consumer);
+        self.reach.is_standby || self.mark.is_some_and(|mark| mark < self.feed.position())
+    }
+
+    /// Sends what must be known before the batch that has just been taken.
+    pub fn tell(&mut self, stream: u32, outbox: &mut Outbox<Body>) {
+        if self.mark.map_or(self.reach.is_early, |mark| mark < self.feed.position()) {
+            let mark = self.log.lock().synced.position;
+            if self.mark.replace(mark) != Some(mark) {
+                outbox.control(&Message::Synced { stream, mark });
+            }
+        }
+        if self.reach.is_standby || !self.log.is_copy && self.roster.is_untold() {
+            self.roster
+                .update(&self.log, &self.consumer, stream)
+                .iter()
+                .for_each(|message| outbox.control(message));
+        }
     }
 
     pub fn give_turn(&mut self, (key, stream): (LinkKey, u32), links: &mut Links) {
@@ -228,12 +232,14 @@ impl Subscriber {
     }
 
     fn stream(&mut self) -> Result<Option<(Body, Position)>, Cause> {
-        let Some(mut span) = self.log.span(&mut self.cursor, MAX_BATCH)? else { return Ok(None) };
+        let Some(mut span) = self.log.span(&mut self.cursor, self.reach, MAX_BATCH)? else {
+            return Ok(None);
+        };
         let filter = Some(&self.terms.filter).filter(|filter| !filter.passes_all());
         if let Stage::Streaming { is_trusted: is_trusted @ false } = &mut self.stage {
             let (len, position, _) = intact_prefix(&span.records, span.from);
             if len == 0 {
-                return Err(Cause::Damage { first: span.from.seq.plus(1) });
+                return Err(Cause::damage_at(span.from.seq.plus(1)));
             }
             // Nobody else would ever check a record that a filter leaves out.
             *is_trusted = len == span.records.len() && filter.is_none();

@@ -1,5 +1,6 @@
 //! The consumer's side: a node's consumers and relays, and their subscriptions.
 
+mod handback;
 mod routes;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -11,12 +12,14 @@ use slab::Slab;
 
 use self::routes::Route;
 use super::links::{Links, streams_of};
+use super::serving::Serving;
 use crate::consume::{MAX_PRODUCERS, Schedule, Scheduler, Urgency};
 use crate::event::Events;
 use crate::node::network::LinkKey;
 use crate::protocol::{Chunk, Intake, LinkError};
+use crate::ring::MAX_CONSUMERS;
 use crate::time::earlier;
-use crate::wire::{Asked, FrameHeader, Message, Name, Report};
+use crate::wire::{Asked, FrameHeader, Heir, Heirs, Message, Name, Offer, Position, Report, Seq};
 
 /// How long progress that nobody waits for may go unreported.
 const REPORT_LAG: Duration = Duration::from_millis(20);
@@ -25,10 +28,12 @@ pub(super) struct Taking {
     takers: Slab<Taker>,
     subscriptions: BTreeMap<(LinkKey, u32), Subscription>,
     /// The links that offer each producer, and the producers that each link offers.
-    holders: BTreeMap<Name, BTreeSet<LinkKey>>,
+    holders: BTreeMap<Name, BTreeMap<LinkKey, Offer>>,
     offers: BTreeMap<LinkKey, BTreeSet<Name>>,
     /// This node's own producers, which its relays leave alone.
     pub origins: BTreeSet<Name>,
+    /// The producers that want their tails back, each with where it ends.
+    recalls: BTreeMap<(LinkKey, u32), (Name, Position)>,
     /// Kept for its memory.
     news: Vec<usize>,
     events: Events,
@@ -56,19 +61,29 @@ struct Subscription {
     is_spare: bool,
     /// The header of a batch has arrived, and its body has not.
     is_receiving: bool,
+    /// The holder's synced mark, if it sends what lies beyond that.
+    mark: Option<Position>,
+    roster: Heirs,
 }
 
 impl Subscription {
-    fn poll_report(&mut self, schedule: &Schedule) -> Option<Report> {
-        let (track, room) = (self.track, if self.is_spare { 0 } else { schedule.room(self.track) });
+    /// What is uncommitted and what is unsynced both end with the latest batch, so the longer counts.
+    fn room(&self, schedule: &Schedule, route: &Route) -> i64 {
+        let unsynced = self.mark.map_or(0, |_| route.tail.charge);
+        schedule.window() as i64 - schedule.tracks[self.track].held.max(unsynced) as i64
+    }
+
+    fn poll_report(&mut self, schedule: &Schedule, route: &Route) -> Option<Report> {
+        let (track, room) =
+            (self.track, if self.is_spare { 0 } else { self.room(schedule, route) });
         self.intake.poll_report(schedule.tracks[track].progress, room, schedule.stall(track))
     }
 }
 
 impl Taking {
     pub fn new(events: Events) -> Self {
-        let (takers, subscriptions, holders, offers, origins, news) = Default::default();
-        Self { takers, subscriptions, holders, offers, origins, news, events }
+        let (takers, subscriptions, holders, offers, origins, recalls, news) = Default::default();
+        Self { takers, subscriptions, holders, offers, origins, recalls, news, events }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -82,7 +97,13 @@ impl Taking {
         })
     }
 
-    pub fn add(&mut self, scheduler: Arc<Scheduler>, links: &mut Links, now: Instant) {
+    pub fn add(
+        &mut self,
+        scheduler: Arc<Scheduler>,
+        serving: &Serving,
+        links: &mut Links,
+        now: Instant,
+    ) {
         // One that had its name, and has stopped, must unsubscribe first.
         self.poll(links, now);
         let (routes, retry_at, report_at, work_at) = Default::default();
@@ -98,6 +119,20 @@ impl Taking {
         for producer in Vec::from_iter(self.holders.keys().cloned()) {
             self.route(taker, &producer, links);
         }
+        for id in Vec::from_iter(self.recalls.keys().copied()) {
+            self.hand_back(taker, id, serving, links);
+        }
+    }
+
+    /// The furthest that any peer has offered of a producer.
+    pub fn latest(&self, producer: &str) -> Position {
+        self.holders
+            .get(producer)
+            .into_iter()
+            .flat_map(BTreeMap::values)
+            .map(|offer| offer.latest)
+            .max()
+            .unwrap_or_default()
     }
 
     /// Has the relays let go of a producer that this node has opened itself.
@@ -116,15 +151,18 @@ impl Taking {
         &mut self,
         key: LinkKey,
         producer: Name,
+        offer: Offer,
         links: &mut Links,
     ) -> Result<(), LinkError> {
         let offers = self.offers.entry(key).or_default();
-        if offers.len() >= MAX_PRODUCERS {
+        if offers.len() >= MAX_PRODUCERS && !offers.contains(&producer) {
             return Err(LinkError::Violation("it offered too many producers"));
         }
         offers.insert(producer.clone());
-        self.holders.entry(producer.clone()).or_default().insert(key);
-        self.route_all(&producer, links);
+        self.holders.entry(producer.clone()).or_default().insert(key, offer);
+        for taker in Vec::from_iter(self.takers.iter().map(|(taker, _)| taker)) {
+            self.reconsider(taker, &producer, key, links);
+        }
         Ok(())
     }
 
@@ -145,6 +183,7 @@ impl Taking {
     }
 
     pub fn link_down(&mut self, key: LinkKey, links: &mut Links) {
+        self.recalls.extract_if(streams_of(key), |_, _| true).for_each(drop);
         while let Some((&id, _)) = self.subscriptions.range(streams_of(key)).next() {
             self.forget(id);
         }
@@ -156,7 +195,7 @@ impl Taking {
     fn lose_holder(&mut self, key: LinkKey, producer: &Name, links: &mut Links) {
         self.holders.get_mut(producer).map(|holders| holders.remove(&key));
         self.route_all(producer, links);
-        if self.holders.get(producer).is_some_and(BTreeSet::is_empty) {
+        if self.holders.get(producer).is_some_and(BTreeMap::is_empty) {
             self.holders.remove(producer);
         }
     }
@@ -192,11 +231,42 @@ impl Taking {
             let checked = subscription.intake.check(header, body)?;
             subscription.is_receiving = false;
             let taker = &mut self.takers[subscription.taker];
+            if let Some(route) = taker.routes.get_mut(&subscription.track) {
+                route.note_batch();
+                route.tail.release(Position { seq: Seq(0), ..checked.from });
+                if subscription.mark.is_some_and(|mark| checked.to > mark) {
+                    route.tail.hold(&checked);
+                }
+            }
             taker.scheduler.lock().receive(subscription.track, checked);
             taker.has_input = taker.scheduler.is_inline();
-            taker.routes.get_mut(&subscription.track).into_iter().for_each(Route::note_batch);
         }
         Ok(())
+    }
+
+    /// Returns a relay's roster and its producer, once that is complete.
+    pub fn handle_roster(
+        &mut self,
+        id: (LinkKey, u32),
+        changes: Vec<(Name, Option<Heir>)>,
+        is_last: bool,
+    ) -> Result<Option<(Name, Heirs)>, LinkError> {
+        let Some(Subscription { taker, track, roster, .. }) = self.subscriptions.get_mut(&id)
+        else {
+            return Ok(None);
+        };
+        for (consumer, heir) in changes {
+            match heir {
+                Some(heir) => roster.insert(consumer, heir),
+                None => roster.remove(&consumer),
+            };
+        }
+        if roster.len() > MAX_CONSUMERS {
+            return Err(LinkError::Violation("its roster has too many consumers"));
+        }
+        let taker = &self.takers[*taker];
+        Ok((is_last && taker.scheduler.is_relay)
+            .then(|| (taker.routes[track].producer.clone(), roster.clone())))
     }
 
     pub fn is_due(&self) -> bool {
@@ -268,15 +338,13 @@ impl Taking {
                 if let Some(report) = self
                     .subscriptions
                     .get_mut(&(key, stream))
-                    .and_then(|open| open.poll_report(&schedule))
+                    .and_then(|open| open.poll_report(&schedule, route))
                 {
                     links.send(key, &Message::Report { stream, report });
                 }
             }
             if is_over || state.rewound || state.halt.is_some() {
-                Vec::from_iter(route.paths())
-                    .into_iter()
-                    .for_each(|id| self.unsubscribe(id, state.halt.clone(), links));
+                self.end_route(index, track, state.halt.as_ref(), links);
                 rewound.extend((!is_over).then(|| state.producer.clone()));
             }
         }

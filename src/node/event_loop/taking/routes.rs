@@ -6,6 +6,7 @@
 //! has come between two such notices the consumer moves there, which is how a cycle of relays that
 //! wait for each other finds its way back to the origin.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::mem;
 use std::time::{Duration, Instant};
@@ -15,8 +16,8 @@ use crate::consume::MAX_PRODUCERS;
 use crate::event::Event;
 use crate::node::event_loop::links::Links;
 use crate::node::network::LinkKey;
-use crate::protocol::Intake;
-use crate::wire::{Cause, Ending, Halt, Message, Name, Subscribe};
+use crate::protocol::{Intake, Tail};
+use crate::wire::{Cause, Ending, Halt, Message, Name, Offer, Opening, Subscribe};
 
 /// The pause before a holder that has declined is asked again.
 const RETRY_PAUSE: Duration = Duration::from_millis(500);
@@ -33,16 +34,50 @@ pub(super) struct Route {
     has_met_gap: bool,
     /// The last reason for a refusal that the application was told of.
     told: Option<String>,
+    /// It outlasts every path, as it is wanted just when the origin has gone.
+    pub tail: Tail,
 }
 
 impl Route {
     fn new(producer: Name) -> Self {
-        let (paths, declined, ahead) = Default::default();
-        Self { producer, paths, active: None, declined, ahead, has_met_gap: false, told: None }
+        let (paths, declined, ahead, tail) = Default::default();
+        Self {
+            producer,
+            paths,
+            active: None,
+            declined,
+            ahead,
+            has_met_gap: false,
+            told: None,
+            tail,
+        }
     }
 
     pub fn paths(&self) -> impl Iterator<Item = (LinkKey, u32)> {
         self.paths.iter().map(|(&key, &stream)| (key, stream))
+    }
+
+    /// Why the producer cannot be followed from here, and where a fork could be resolved to.
+    ///
+    /// A holder of the latest epoch is believed about a fork, as the others may share the losing
+    /// branch. For anything else, every holder must have declined.
+    fn verdict(
+        &self,
+        holders: &[LinkKey],
+        offers: &BTreeMap<LinkKey, Offer>,
+    ) -> Option<(Halt, Option<Opening>)> {
+        let verdict = |key| match self.declined.get(key)? {
+            Ending::Forked { halt, onward } => Some((halt.clone(), *onward)),
+            ending @ Ending::Halted { halt } if self.has_met_gap || !is_gap(ending) => {
+                Some((halt.clone(), None))
+            }
+            _ => None,
+        };
+        let epoch = holders.iter().map(|key| offers[key].latest.epoch).max()?;
+        let mut latest =
+            holders.iter().filter(|key| offers[key].latest.epoch == epoch).filter_map(verdict);
+        let fork = latest.clone().find(|(halt, _)| halt.cause().forked_at().is_some());
+        fork.or_else(|| latest.next().filter(|_| holders.iter().all(|key| verdict(key).is_some())))
     }
 
     /// Holders that could not serve the old position may be able to serve the new one.
@@ -67,6 +102,52 @@ impl Taking {
         self.route_via(None, index, producer, links);
     }
 
+    /// As `route`, after an offer on `key`. A holder of a higher term is moved to at once.
+    pub(super) fn reconsider(
+        &mut self,
+        index: usize,
+        producer: &Name,
+        key: LinkKey,
+        links: &mut Links,
+    ) {
+        let taker = &mut self.takers[index];
+        let track = taker.scheduler.lock().find(producer);
+        if let Some(route) = track.and_then(|track| taker.routes.get_mut(&track)) {
+            route.declined.remove(&key);
+            let term = |key| self.holders[producer].get(&key).map(|offer| offer.latest.epoch.term);
+            if let Some(active) = route.active.filter(|&active| term(active) < term(key)) {
+                let id = (active, route.paths[&active]);
+                self.unsubscribe(id, None, links);
+            }
+        }
+        self.route(index, producer, links);
+    }
+
+    /// Ends every subscription of a track, and forgets what its holders have said.
+    pub(super) fn end_route(
+        &mut self,
+        index: usize,
+        track: usize,
+        halt: Option<&Halt>,
+        links: &mut Links,
+    ) {
+        let taker = &mut self.takers[index];
+        let Some(route) = taker.routes.get_mut(&track) else { return };
+        route.declined.clear();
+        // A holder that has found a fork does not know yet what the consumer has made of it.
+        if let Some(halt) = halt.filter(|halt| halt.cause().forked_at().is_some()) {
+            let message =
+                Message::Halted { consumer: taker.scheduler.name.clone(), halt: halt.clone() };
+            let holders = self.holders.get(&route.producer).into_iter().flat_map(BTreeMap::keys);
+            holders
+                .filter(|key| !route.paths.contains_key(key))
+                .for_each(|&key| links.send(key, &message));
+        }
+        Vec::from_iter(route.paths())
+            .into_iter()
+            .for_each(|id| self.unsubscribe(id, halt.cloned(), links));
+    }
+
     fn route_via(
         &mut self,
         preferred: Option<LinkKey>,
@@ -77,7 +158,9 @@ impl Taking {
         let Some(track) = self.track_to_route(index, producer) else { return };
         let taker = &mut self.takers[index];
         let route = taker.routes.entry(track).or_insert_with(|| Route::new(producer.clone()));
-        let mut holders = Vec::from_iter(self.holders.get(producer).into_iter().flatten().copied());
+        let none = BTreeMap::new();
+        let offers = self.holders.get(producer).unwrap_or(&none);
+        let mut holders = Vec::from_iter(offers.keys().copied());
         holders.retain(|&key| !(taker.scheduler.is_relay && links[key].origin.is_local()));
         route.declined.retain(|key, _| holders.contains(key));
         // Two links to one node are one holder, and the link in use stands for it.
@@ -88,23 +171,21 @@ impl Taking {
         holders.dedup_by_key(|&mut key| instance(key));
 
         let open = || {
-            holders
-                .iter()
-                .copied()
-                .filter(|key| !route.declined.contains_key(key))
-                .min_by_key(|&key| (!links[key].origin.is_local(), key))
+            holders.iter().copied().filter(|key| !route.declined.contains_key(key)).min_by_key(
+                |&key| {
+                    (
+                        Reverse(offers[&key].latest.epoch),
+                        !links[key].origin.is_local(),
+                        offers[&key].is_copy,
+                        key,
+                    )
+                },
+            )
         };
         let chosen = route.active.is_none().then(|| preferred.or_else(open)).flatten();
-        let halts = holders.iter().map(|key| match route.declined.get(key) {
-            Some(ending @ Ending::Halted { halt }) if route.has_met_gap || !is_gap(ending) => {
-                Some(halt)
-            }
-            _ => None,
-        });
-        if let Some(halt) =
-            halts.collect::<Option<Vec<_>>>().and_then(|halts| halts.first().copied().cloned())
-        {
-            return taker.scheduler.lock().doom(track, halt);
+        if let Some((halt, onward)) = route.verdict(&holders, offers) {
+            route.declined.clear();
+            return taker.scheduler.lock().doom(track, halt, onward);
         }
         holders.retain(|key| {
             Some(*key) != chosen
@@ -156,14 +237,22 @@ impl Taking {
             return;
         };
         let intake = Intake::new(schedule.tracks[track].progress.received);
-        let mut subscription =
-            Subscription { taker: index, track, intake, is_spare, is_receiving: false };
+        let mut subscription = Subscription {
+            taker: index,
+            track,
+            intake,
+            is_spare,
+            is_receiving: false,
+            mark: None,
+            roster: BTreeMap::new(),
+        };
         let subscribe = Subscribe {
             producer: route.producer.clone(),
             consumer: taker.scheduler.name.clone(),
-            report: subscription.poll_report(&schedule).unwrap_or_default(),
+            report: subscription.poll_report(&schedule, route).unwrap_or_default(),
             terms: taker.scheduler.terms.clone(),
             is_spare,
+            common: schedule.tracks[track].ruling().and_then(|ruling| ruling.common),
         };
         let stream = links[key].new_stream();
         links.send(key, &Message::Subscribe { stream, subscribe });
@@ -226,10 +315,23 @@ impl Taking {
     }
 
     pub(super) fn retry(&mut self, index: usize, links: &mut Links) {
-        let mut due = Vec::new();
-        for route in
-            self.takers[index].routes.values_mut().filter(|route| !route.declined.is_empty())
-        {
+        let (mut due, taker) = (Vec::new(), &mut self.takers[index]);
+        for route in taker.routes.values_mut().filter(|route| !route.declined.is_empty()) {
+            // A holder that is no further on may yet get the ops, so this is no halt. But it may never.
+            if let Some(Ending::Halted { halt }) = route
+                .declined
+                .values()
+                .find(|ending| (route.active.is_some() || route.has_met_gap) && is_gap(ending))
+            {
+                let (consumer, producer, reason) = (
+                    taker.scheduler.name.to_string(),
+                    route.producer.to_string(),
+                    halt.to_string(),
+                );
+                if route.told.replace(reason.clone()).as_ref() != Some(&reason) {
+                    self.events.emit(Event::Refused { consumer, producer, reason });
+                }
+            }
             let is_second_look =
                 route.active.is_none() && !route.has_met_gap && route.declined.values().any(is_gap);
             route.has_met_gap |= is_second_look;
@@ -248,12 +350,14 @@ impl Taking {
             return;
         };
         let taker = &mut self.takers[index];
-        let Some(route) = taker.routes.get_mut(&track) else { return };
+        let is_worth_asking = |route: &&mut Route| !route.declined.get(&key).is_some_and(is_gap);
+        let Some(route) = taker.routes.get_mut(&track).filter(is_worth_asking) else { return };
         let (producer, active) =
             (route.producer.clone(), route.active.map(|active| (active, route.paths[&active])));
         if let Some(active) = active {
             // A path that has no credit, or is in the middle of a long batch, is not to blame.
-            if self.subscriptions[&active].is_receiving || taker.scheduler.lock().room(track) <= 0 {
+            let subscription = &self.subscriptions[&active];
+            if subscription.is_receiving || subscription.room(&taker.scheduler.lock(), route) <= 0 {
                 return route.ahead.clear();
             }
             if !route.ahead.contains(&key) {

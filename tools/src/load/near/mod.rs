@@ -20,13 +20,16 @@ use super::report::{Measured, Report};
 use super::station::Station;
 use super::verify::Faults;
 use super::{control, disk};
-use crate::args::{Load, Usage};
+use crate::args::{Load, Release, Usage};
 use crate::console::Console;
 use crate::signals::{self, TICK};
 
 pub fn run(args: &Load) -> anyhow::Result<()> {
     let plan = Plan::new(args);
     plan.check().map_err(Usage)?;
+    if args.release == Release::Replicated {
+        bail!(Usage("`load` runs no standby: use --release synced or eager".into()));
+    }
     if args.ring_size.is_some_and(|size| size < 2 * plan.append_len() + 4096) {
         bail!(Usage(format!(
             "--ring-size must be at least {} bytes for these appends",
@@ -43,12 +46,23 @@ pub fn run(args: &Load) -> anyhow::Result<()> {
         near.child =
             Some(OtherEnd::start(&near.listeners.add("127.0.0.1:0")?.to_string(), dir.as_deref())?);
     }
-    let mut report =
-        Report { plan, oncewire: Measured::default(), control: None, disk_bytes_per_s: None };
-    if let Some(dir) = dir.as_ref().filter(|_| plan.control && !plan.ping) {
+    let mut report = Report {
+        plan,
+        oncewire: Measured::default(),
+        control: None,
+        disk_bytes_per_s: None,
+        sync_time: None,
+    };
+    if let Some(dir) = dir.as_ref().filter(|_| plan.control) {
+        const FAILED: &str = "the disk control failed";
         near.console.progress(|| "measuring the disk".into());
-        report.disk_bytes_per_s =
-            Some(disk::measure(dir, plan.control_duration()).context("the disk control failed")?);
+        if plan.ping {
+            report.sync_time =
+                Some(disk::sync_time(dir, plan.control_duration() / 2).context(FAILED)?);
+        } else {
+            report.disk_bytes_per_s =
+                Some(disk::measure(dir, plan.control_duration()).context(FAILED)?);
+        }
     }
     if let Some(dials) = near.meet(&args.addresses.connect)? {
         if plan.control && !signals::should_stop() {

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use crate::load::exchange::{far_name, near_name};
 use crate::load::pace::{Next, Pace};
 use crate::load::payload::{DUE, END, Payloads};
-use crate::load::plan::{self, Plan};
+use crate::load::plan::Plan;
 use crate::load::station::Post;
 use crate::load::tally::{Checker, Tally};
 use crate::signals::{self, TICK};
@@ -81,7 +81,7 @@ impl Run {
 
     pub fn work(self: Arc<Self>, number: u64, post: &mut Post) -> anyhow::Result<()> {
         let name = near_name(number);
-        let mut ring = plan::ring(self.dir.as_deref(), &name, self.ring_size)?;
+        let mut ring = self.plan.ring(self.dir.as_deref(), &name, self.ring_size)?;
         (0..self.plan.consumers)
             .try_for_each(|consumer| ring.expect_consumer(&far_name(consumer)))?;
         let mut producer = post.node.producer(&name, ring)?;

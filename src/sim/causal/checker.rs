@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::plan::Plan;
+use crate::sim::Coverage;
 
 /// For each producer, how many of its ops.
 pub type Past = [u64; 4];
@@ -28,39 +29,6 @@ pub struct Effects {
     pub past: Past,
 }
 
-/// How often each rare thing happened. A run that lacks one has not tested it.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Coverage(std::collections::BTreeMap<&'static str, u64>);
-
-impl Coverage {
-    const WANTED: [&str; 12] = [
-        "op",
-        "op with a cause elsewhere",
-        "op passed by a filter",
-        "late start",
-        "snapshot",
-        "crash",
-        "reset",
-        "partition",
-        "failed commit",
-        "lost reply",
-        "failed sync",
-        "long wait",
-    ];
-
-    pub fn count(&mut self, what: &'static str) {
-        *self.0.entry(what).or_default() += 1;
-    }
-
-    pub fn add(&mut self, other: &Self) {
-        other.0.iter().for_each(|(what, count)| *self.0.entry(what).or_default() += count);
-    }
-
-    pub fn is_complete(&self) -> bool {
-        Self::WANTED.iter().all(|what| self.0.contains_key(what))
-    }
-}
-
 pub struct Checker {
     plan: Arc<Plan>,
     ops: [Vec<Appended>; 4],
@@ -81,6 +49,11 @@ impl Checker {
 
     pub fn count(&self, producer: usize) -> u64 {
         self.ops[producer].len() as u64
+    }
+
+    /// Notes that a power loss has left only so many ops.
+    pub fn lost_after(&mut self, producer: usize, count: u64) {
+        self.ops[producer].truncate(count as usize);
     }
 
     /// Notes a record whose append has returned.

@@ -1,5 +1,7 @@
 //! The command line.
 
+mod repair;
+
 use std::fmt;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -7,6 +9,7 @@ use std::time::Duration;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use oncewire::{Node, NodeBuilder, Start};
 
+pub use self::repair::{Demote, Export, Inspect, Promote, Resolve, Verify};
 use crate::units;
 
 /// Brokerless replication: every op reaches every consumer exactly once, in order.
@@ -33,6 +36,18 @@ pub enum Command {
     Recv(Recv),
     /// Keep a copy of the producers in reach, and serve them onward
     Relay(Relay),
+    /// Show what a ring, or each of a relay's copies, holds
+    Inspect(Inspect),
+    /// Check every record of a ring, or of a relay's copies
+    Verify(Verify),
+    /// Write a ring's ops as lines, to save a branch that has lost a fork
+    Export(Export),
+    /// Get a consumer or a relay that has halted at a fork going again
+    Resolve(Resolve),
+    /// Make a relay's copy the producer's own ring, under a higher term
+    Promote(Promote),
+    /// Make a superseded producer's ring a relay's copy
+    Demote(Demote),
 }
 
 /// Arguments that make no sense together.
@@ -84,7 +99,7 @@ pub struct Linking {
     cluster: String,
     /// Drop a link that has been silent for this long
     #[arg(long, value_name = "SECONDS", default_value = "5", value_parser = units::seconds)]
-    timeout: Duration,
+    pub timeout: Duration,
     /// Let no op wait for this producer, which has gone for good (repeatable)
     #[arg(long, value_name = "PRODUCER")]
     retire: Vec<String>,
@@ -108,10 +123,25 @@ impl Linking {
 }
 
 /// When ops leave a ring on disk.
-#[derive(Clone, Copy, ValueEnum)]
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub enum Release {
     /// Once a sync covers them
     Synced,
+    /// At once; consumers hand back what a power loss takes
+    Eager,
+    /// At once to each --standby, and to the rest when those have them (`send` only)
+    Replicated,
+}
+
+/// What to do with ops that the producer's history turns out to lack.
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum OnFork {
+    /// Stop, until `oncewire resolve` is run
+    Halt,
+    /// Take them out
+    RollBack,
+    /// Keep them, and go on with the producer's ops of the same seqs (`recv` only)
+    Continue,
 }
 
 #[derive(Args)]
@@ -188,9 +218,18 @@ pub struct Send {
     /// Stop keeping ops for this consumer (repeatable)
     #[arg(long, value_name = "CONSUMER")]
     pub forget: Vec<String>,
-    /// When ops leave the ring
-    #[arg(long, value_name = "MODE", default_value = "synced")]
-    pub release: Release,
+    /// When ops leave the ring [default: synced, or replicated with --standby]
+    #[arg(long, value_name = "MODE")]
+    pub release: Option<Release>,
+    /// A relay that must have each op before any other consumer is sent it (repeatable)
+    #[arg(long, value_name = "RELAY")]
+    pub standby: Vec<String>,
+    /// After a power loss, wait this long for consumers to hand back unsynced ops
+    #[arg(long, value_name = "SECONDS", default_value = "30", value_parser = units::seconds)]
+    pub hand_back_timeout: Duration,
+    /// Then go on without those that are silent, instead of failing
+    #[arg(long)]
+    pub abandon: bool,
     /// First skip as many lines as the producer has ever appended
     #[arg(long)]
     pub resume: bool,
@@ -223,6 +262,9 @@ pub struct Recv {
     /// Have no ops kept for this consumer, and do not count as one for `send`
     #[arg(long)]
     pub observe: bool,
+    /// What to do with ops that the producer's history turns out to lack
+    #[arg(long, value_name = "POLICY", default_value = "halt")]
+    pub on_fork: OnFork,
     #[command(flatten)]
     pub linking: Linking,
 }
@@ -250,6 +292,9 @@ pub struct Relay {
     /// Where a new copy begins: first, earliest, latest, a seq, or @ and a Unix time
     #[arg(long, value_name = "WHERE", default_value = "earliest", value_parser = units::start)]
     pub start: Start,
+    /// What to do with ops that the producer's history turns out to lack
+    #[arg(long, value_name = "POLICY", default_value = "halt")]
+    pub on_fork: OnFork,
     #[command(flatten)]
     pub linking: Linking,
 }

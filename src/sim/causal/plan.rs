@@ -15,6 +15,8 @@ pub struct Plan {
     pub relay_window: usize,
     /// In a thousand steps, how many are faults.
     pub fault_rate: u32,
+    /// Ops leave before they are synced. The power then stays on, as a fork would be in order.
+    pub is_eager: bool,
 }
 
 #[derive(Debug)]
@@ -96,6 +98,7 @@ impl Plan {
             ring_len,
             relay_window: window(rng),
             fault_rate,
+            is_eager: rng.u8(..4) == 0,
         }
     }
 

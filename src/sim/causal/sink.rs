@@ -13,6 +13,8 @@ use crate::{Checkpoint, Fault, Group, Piece, Position, Sink};
 pub struct Books {
     pub checker: Checker,
     pub stores: Vec<Store>,
+    /// For each producer whose power has failed since it was last opened, the ops known to be synced.
+    pub floors: BTreeMap<usize, u64>,
     pub rng: fastrand::Rng,
     /// In a hundred calls of a sink, how many fail.
     pub failure_rate: u32,
@@ -26,6 +28,10 @@ pub struct Store {
 }
 
 impl Store {
+    pub fn lose_unsynced(&mut self) {
+        self.committed = self.synced.clone();
+    }
+
     fn checkpoint(&self) -> Checkpoint {
         self.committed
             .1
@@ -107,7 +113,7 @@ impl Sink for SimSink {
         let (outcome, store) = (books.fails("failed sync"), &mut books.stores[self.consumer]);
         match outcome {
             Ok(()) => store.synced = store.committed.clone(),
-            Err(_) if self.plan.lanes == 1 => store.committed = store.synced.clone(),
+            Err(_) if self.plan.lanes == 1 => store.lose_unsynced(),
             Err(_) => {}
         }
         outcome

@@ -1,0 +1,44 @@
+use std::fs;
+use std::time::Duration;
+
+use super::*;
+use crate::consume::Advance;
+use crate::consume::group::Changes;
+use crate::wire::{Name, Position, Seq};
+use crate::{MIB, Node, Ring};
+
+#[test]
+fn a_roll_back_that_is_cut_short_is_completed_by_the_next_opening() {
+    for is_half_copied in [false, true] {
+        let (dir, node) = (tempfile::tempdir().unwrap(), Node::builder("n").spawn().unwrap());
+        let path = dir.path().join("out");
+        let consumer = node.consumer("c").run(FileSink::open(&path).unwrap()).unwrap();
+        let mut producers =
+            ["p", "q"].map(|name| node.producer(name, Ring::memory(MIB).unwrap()).unwrap());
+        for op in ["a", "b", "c"] {
+            for producer in &mut producers {
+                let seq = producer.append(&format!("{}{op}", producer.name())).unwrap();
+                consumer.wait(producer.name(), seq, Duration::from_secs(60)).unwrap();
+            }
+        }
+        consumer.stop().unwrap();
+
+        let mut sink = FileSink::open(&path).unwrap();
+        let from = sink.checkpoint.position("p");
+        let to = Position { epoch: from.epoch.next(0), seq: Seq(1) };
+        let changes = Changes {
+            advances: vec![Advance { producer: Name::new("p").unwrap(), track: 0, from, to }],
+            ..Changes::default()
+        };
+        sink.begin_rollback(&Group::new(&mut [], &changes)).unwrap();
+        if is_half_copied {
+            sink.file.write_all_at(b"qb\nq", 6).unwrap();
+        }
+        drop(sink);
+
+        for _ in 0..2 {
+            assert_eq!(FileSink::open(&path).unwrap().load().unwrap().position("p"), to);
+            assert_eq!(fs::read_to_string(&path).unwrap(), "pa\nqa\nqb\nqc\n");
+        }
+    }
+}

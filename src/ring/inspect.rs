@@ -1,0 +1,144 @@
+//! Reads a ring's files without locking or changing them, so also while the ring is in use.
+
+use std::fs::File;
+use std::io;
+use std::ops::RangeInclusive;
+use std::path::Path;
+
+use super::header::RECORDS_AT;
+use super::recovery::Contents;
+use super::registry::Registry;
+use super::{Ring, RingError, dir};
+use crate::wire::record::{Records, intact_prefix};
+use crate::wire::{Op, Ops, Position, Retention, Seq};
+
+/// How often a scan begins again because the ring has lapped it.
+const ATTEMPTS: usize = 5;
+
+/// What a ring's files hold, from [`Ring::inspect`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Inspection {
+    /// The producer, unless the ring has never been used.
+    pub producer: Option<String>,
+    /// Whether it is a relay's copy.
+    pub is_copy: bool,
+    /// Its size in bytes.
+    pub capacity: u64,
+    /// The bytes that the retained records take.
+    pub used: u64,
+    /// The position before the first retained op.
+    pub base: Position,
+    /// The last position in the synced file.
+    pub synced: Position,
+    /// The last position in either file. A torn end lies beyond it, and is not damage.
+    pub head: Position,
+    /// Where each retained epoch begins, oldest first.
+    pub epochs: Vec<Position>,
+    /// The registered consumers, by name, as of the last stored header.
+    pub consumers: Vec<Kept>,
+    /// Where an origin of a higher term has been met.
+    pub superseded: Option<Position>,
+    /// The synced ops that cannot be read.
+    pub damage: Option<RangeInclusive<Seq>>,
+}
+
+/// A consumer for which a ring keeps ops.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Kept {
+    /// Its name.
+    pub name: String,
+    /// What it has durably.
+    pub durable: Position,
+    /// How long ops are kept for it.
+    pub retention: Retention,
+    /// Whether a full ring has stopped keeping them.
+    pub evicted: bool,
+    /// Whether it may hold unsynced ops, and so is asked for them after a power loss.
+    pub holds_tail: bool,
+}
+
+impl Ring {
+    /// Checks every retained record of the ring in `dir`, and changes nothing. The ring may be in use.
+    ///
+    /// # Errors
+    /// If there is no ring, or its files cannot be read. Damaged records are part of the result.
+    pub fn inspect(dir: impl AsRef<Path>) -> Result<Inspection, RingError> {
+        read(dir.as_ref(), &mut |_, _, _| Ok(()))
+    }
+
+    /// As [`inspect`](Self::inspect), and shows `visit` each retained op after `seq`, up to any
+    /// damage. This is how the ops of a branch that has lost a fork are got out.
+    ///
+    /// # Errors
+    /// As for `inspect`, and with [`RingError::Io`] if `visit` fails.
+    pub fn export(
+        dir: impl AsRef<Path>,
+        mut seq: Seq,
+        mut visit: impl FnMut(Op<'_>) -> io::Result<()>,
+    ) -> Result<Inspection, RingError> {
+        read(dir.as_ref(), &mut |producer, records, from| {
+            let records = Records::new(&records[..intact_prefix(records, from).0], from);
+            for op in Ops::new(producer, records) {
+                if op.seq() > seq {
+                    seq = op.seq();
+                    visit(op)?;
+                }
+            }
+            Ok(())
+        })
+    }
+}
+
+type Visit<'a> = dyn FnMut(&str, &[u8], Position) -> io::Result<()> + 'a;
+
+fn read(dir: &Path, visit: &mut Visit<'_>) -> Result<Inspection, RingError> {
+    dir::require(dir)?;
+    let failed = |error| RingError::Io { action: format!("read the ring in {dir:?}"), error };
+    let synced = File::open(dir.join(dir::SYNCED)).map_err(failed)?;
+    let capacity = dir::read_capacity(dir, &synced)?;
+    // Opening the ring would make this file anew if it were missing or short.
+    let mapped = File::open(dir.join(dir::MAPPED))
+        .ok()
+        .filter(|file| file.metadata().is_ok_and(|about| about.len() >= capacity));
+    for _ in 0..ATTEMPTS {
+        let header = dir::read_header(dir, &synced)?;
+        let (producer, mut contents) =
+            (header.producer.as_deref(), Contents::empty(&header, capacity));
+        let mut visit =
+            |_, records: &[u8], from| visit(producer.unwrap_or_default(), records, from);
+        contents.scan_file(&synced, RECORDS_AT, capacity as usize, &mut visit).map_err(failed)?;
+        let (damage, synced_to) = (contents.damage(&header), contents.head.position);
+        if damage.is_some() && dir::read_header(dir, &synced)?.tail != header.tail {
+            continue;
+        }
+        if let Some(mapped) = mapped.as_ref().filter(|_| damage.is_none()) {
+            contents.scan_file(mapped, 0, capacity as usize, &mut visit).map_err(failed)?;
+        }
+        let consumers =
+            Registry::from_stored(&header.consumers).consumers.into_iter().map(|(name, known)| {
+                Kept {
+                    name: name.to_string(),
+                    durable: known.progress.durable,
+                    retention: known.retention,
+                    evicted: known.is_evicted,
+                    holds_tail: known.holds.is_some(),
+                }
+            });
+        return Ok(Inspection {
+            producer: producer.map(String::from),
+            is_copy: header.is_copy,
+            capacity,
+            used: contents.head.offset - header.tail.offset,
+            base: contents.index.base(),
+            synced: synced_to,
+            head: contents.head.position,
+            epochs: contents.openings.iter().map(|opening| opening.start()).collect(),
+            consumers: consumers.collect(),
+            superseded: header.superseded,
+            damage: damage.map(|(first, last)| first..=last),
+        });
+    }
+    Err(RingError::Locked(dir.into()))
+}

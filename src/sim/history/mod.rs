@@ -1,0 +1,379 @@
+//! Schedules with one producer whose history is put to the test: power losses under each release
+//! mode, abandoned tails, restored backups, live clones and promotion.
+//!
+//! No store may ever mix two branches. A fork or a gap may be met only where the schedule has done
+//! something that allows it, and once the faults stop an operator brings everybody to one history.
+
+mod ledger;
+mod plan;
+mod roles;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use self::ledger::{Ledger, Store};
+use self::plan::{Mode, Plan, Upheaval};
+use self::roles::{Role, ring_dir};
+use super::Coverage;
+use super::ground::Ground;
+use crate::node::host::Host;
+use crate::ring::tests::{Fault, Volume};
+use crate::{Cause, Epoch, Event, Followed, OnFork, Position, Seq, Stopped};
+
+const STEPS: u32 = 3000;
+
+pub const WANTED: &[&str] = &[
+    "hand-back",
+    "abandon",
+    "power loss",
+    "volume loss",
+    "power loss while opening",
+    "clock step",
+    "stopped ring",
+    "restore",
+    "clone",
+    "promotion",
+    "superseded",
+    "demotion",
+    "fork resolved",
+    "copy cut back",
+    "operator's ruling",
+];
+
+struct World {
+    plan: Plan,
+    ground: Ground,
+    ledger: Arc<Mutex<Ledger>>,
+    nodes: Vec<NodeState>,
+    /// The node whose history is to win.
+    origin: usize,
+    backup: Option<Volume>,
+    /// Whether anything has happened that may leave a consumer on a losing branch.
+    may_fork: bool,
+    is_settling: bool,
+}
+
+struct NodeState {
+    role: Role,
+    /// For an origin, the last epoch in its ring.
+    epoch: Epoch,
+    /// Whether its ring may have lost anything since it was last open.
+    has_lost_power: bool,
+    /// For a consumer, where it stood when its process started.
+    loaded: Position,
+    /// How often it has halted at a gap since the faults stopped.
+    gaps: u32,
+}
+
+pub fn run(seed: u64) -> Coverage {
+    let mut rng = fastrand::Rng::with_seed(seed);
+    let plan = Plan::new(&mut rng);
+    let mut ledger = Ledger::default();
+    (ledger.rng, ledger.failure_rate) = (rng.fork(), plan.fault_rate / 5);
+    ledger.stores.resize_with(plan.nodes, Store::default);
+    let nodes = Vec::from_iter((0..plan.nodes).map(|node| {
+        let role = match node {
+            0 => Role::Origin(0),
+            _ if plan.relays.contains(&node) => Role::Relay,
+            _ if plan.consumers.contains(&node) => Role::Consumer,
+            _ => Role::Idle,
+        };
+        NodeState {
+            role,
+            epoch: Epoch::default(),
+            has_lost_power: false,
+            loaded: Position::START,
+            gaps: 0,
+        }
+    }));
+    let (ground, ledger) = (Ground::new(plan.nodes, rng), Arc::new(Mutex::new(ledger)));
+    World {
+        plan,
+        ground,
+        ledger,
+        nodes,
+        origin: 0,
+        backup: None,
+        may_fork: false,
+        is_settling: false,
+    }
+    .run()
+}
+
+impl World {
+    fn run(mut self) -> Coverage {
+        self.ground.trace(format_args!("{:?}", self.plan));
+        for _ in 0..STEPS {
+            let node =
+                if self.ground.rng.u8(..4) == 0 { self.origin } else { self.ground.any_node() };
+            let may_fail = node == 0 || !self.plan.spares_others;
+            match (self.ground.rng.u32(..1000) < self.plan.fault_rate, self.ground.rng.u8(..10)) {
+                (true, 0) if may_fail => self.crash(node),
+                (true, 1..=3) if may_fail => self.cut_power(node),
+                (true, 4 | 5) => self.upheave(),
+                (true, _) => self.ground.disturb(),
+                (false, 0 | 1) => {
+                    if self.ground.processes[node].is_none() && self.ground.rng.u8(..8) == 0 {
+                        self.ground.hosts[node]
+                            .set_fault(Some((self.ground.rng.u32(..3), Fault::Interrupted)));
+                    }
+                    self.attend(node);
+                    self.mend(node);
+                    self.append(node);
+                }
+                (false, _) => self.ground.step(node),
+            }
+            self.take_events(node);
+        }
+
+        self.ground.end_faults();
+        (self.ledger.lock().failure_rate, self.is_settling) = (0, true);
+        self.choose_a_winner();
+        self.settle();
+        // A second round shows that the rings have been freed, and that paths have been found again.
+        for _ in 0..3 {
+            (0..20).for_each(|_| self.append(self.origin));
+            self.settle();
+        }
+        self.ground.finish()
+    }
+
+    fn attend(&mut self, node: usize) {
+        self.boot(node);
+        self.open(node);
+    }
+
+    /// A consumer that dies takes with it the tail that it held. A standby keeps that in its copy.
+    fn crash(&mut self, node: usize) {
+        self.may_fork |= self.plan.mode == Mode::Eager && self.nodes[node].role == Role::Consumer;
+        self.ground.crash(node);
+    }
+
+    fn cut_power(&mut self, node: usize) {
+        self.may_fork |= self.plan.mode != Mode::Synced
+            && self.nodes[node].role == Role::Relay
+            && !self.plan.spares_others;
+        self.crash(node);
+        let is_reboot = self.ground.rng.bool();
+        self.ground.cut_power(node, is_reboot);
+        self.nodes[node].has_lost_power = true;
+        let store = &mut self.ledger.lock().stores[node];
+        store.committed = store.synced.clone();
+    }
+
+    fn upheave(&mut self) {
+        let copy = self.ground.hosts[0].volumes.lock().get(&ring_dir()).map(Volume::copy);
+        let clone = self.plan.nodes - 1;
+        match self.plan.upheaval {
+            Upheaval::Restore => match self.backup.take() {
+                None => self.backup = copy,
+                Some(backup) => self.replace_ring(0, backup, "restore"),
+            },
+            Upheaval::Clone => {
+                copy.into_iter().for_each(|copy| self.replace_ring(clone, copy, "clone"))
+            }
+            Upheaval::Promote if self.origin == 0 => self.promote(),
+            _ => {}
+        }
+    }
+
+    fn replace_ring(&mut self, node: usize, volume: Volume, what: &'static str) {
+        self.ground.crash(node);
+        self.ground.hosts[node].volumes.lock().insert(ring_dir(), volume);
+        (self.nodes[node].role, self.nodes[node].has_lost_power, self.may_fork) =
+            (Role::Origin(0), true, true);
+        self.ground.count(node, what);
+    }
+
+    /// The old origin may well be alive. With one standby, no consumer may fork even so.
+    fn promote(&mut self) {
+        let node = self.ground.rng.usize(self.plan.relays.clone());
+        self.ground.crash(node);
+        let mut ring = self.ground.hosts[node].open_ring(&ring_dir(), self.plan.ring_len).unwrap();
+        if ring.promote(1).is_ok() {
+            (self.nodes[node].role, self.origin) = (Role::Origin(1), node);
+            self.may_fork |= self.plan.mode != Mode::Replicated(1) || node != 1;
+            self.ground.count(node, "promotion");
+        }
+    }
+
+    /// The old origin of a promotion rejoins as a relay. Any other just stops.
+    fn superseded(&mut self, node: usize) {
+        self.ground.count(node, "superseded");
+        assert!(self.may_fork || node != self.origin, "the one origin is superseded");
+        self.ground.crash(node);
+        if self.plan.upheaval == Upheaval::Promote
+            && node != self.origin
+            && (self.is_settling || self.ground.rng.bool())
+        {
+            let mut ring =
+                self.ground.hosts[node].open_ring(&ring_dir(), self.plan.ring_len).unwrap();
+            if ring.demote().is_err() {
+                self.ground.hosts[node].volumes.lock().clear();
+            }
+            self.nodes[node].role = Role::Relay;
+            self.ground.count(node, "demotion");
+        }
+    }
+
+    /// Stops any clone, gives the origin the highest epoch, and has relays forget one that was promoted.
+    fn choose_a_winner(&mut self) {
+        if matches!(self.plan.upheaval, Upheaval::Restore | Upheaval::Clone) {
+            self.ground.pass(Duration::from_secs(3600));
+            self.nodes[self.plan.nodes - 1].role = Role::Idle;
+            [0, self.plan.nodes - 1].into_iter().for_each(|node| self.ground.crash(node));
+        }
+        // After an upheaval a restart also has everybody tell of any gap again.
+        let others = (0..self.plan.nodes).filter(|&other| {
+            self.may_fork && other != self.origin
+                || self.origin != 0 && self.nodes[other].role == Role::Relay
+        });
+        others.for_each(|other| self.ground.crash(other));
+    }
+
+    fn take_events(&mut self, node: usize) {
+        while let Some(event) = self.ground.next_event(node) {
+            let is_consumer = self.nodes[node].role == Role::Consumer;
+            match event {
+                Event::ProducerStopped { reason: Stopped::Superseded(_), .. } => {
+                    self.superseded(node)
+                }
+                Event::ProducerStopped { reason: Stopped::SyncFailed(_), .. } => {
+                    self.ground.crash(node);
+                    self.ground.count(node, "stopped ring");
+                }
+                Event::ProducerStopped { .. } => panic!("{event}"),
+                Event::Refused { reason, .. } if self.is_settling && reason.contains("gap") => {
+                    self.mend_gap(node)
+                }
+                Event::Resolved { .. } => {
+                    assert!(self.may_fork(node), "{event}");
+                    self.ground
+                        .count(node, if is_consumer { "fork resolved" } else { "copy cut back" });
+                }
+                Event::Halted { consumer, halt } if consumer == self.plan.name(node) => {
+                    let is_gap = matches!(halt.cause(), Cause::Gap { .. });
+                    assert!(
+                        is_gap || self.may_fork(node) && halt.cause().forked_at().is_some(),
+                        "n{node}: {halt}"
+                    );
+                }
+                _ => {}
+            }
+        }
+    }
+
+    /// After a promotion a relay may have what the standby lacked: the old origin does, at least.
+    fn may_fork(&self, node: usize) -> bool {
+        self.may_fork || self.nodes[node].role == Role::Relay && self.origin != 0
+    }
+
+    fn followed(&self, node: usize) -> Option<Followed> {
+        self.ground.processes[node].as_ref()?.consumers.first()?.producers().pop()
+    }
+
+    /// Does what the message of a halt tells an operator to.
+    fn mend(&mut self, node: usize) {
+        let Some(halt) = self.followed(node).and_then(|known| known.halt) else { return };
+        let common = match halt.cause() {
+            Cause::Gap { .. } => return self.mend_gap(node),
+            Cause::Fork { .. } => None,
+            _ if self.nodes[node].role == Role::Relay => None,
+            // Only with one history left can the operator say what a store has in common with that.
+            _ => {
+                let is_on = |relay, head: Position| {
+                    self.followed(relay).is_some_and(|known| {
+                        self.ledger.lock().descends(head.epoch, known.progress.committed.epoch)
+                            && known.halt.is_none()
+                    })
+                };
+                let is_sole = |&head: &Position| {
+                    self.is_settling
+                        && (0..self.plan.nodes).all(|other| {
+                            self.nodes[other].role != Role::Relay || is_on(other, head)
+                        })
+                };
+                let Some(head) = self.head().filter(is_sole) else { return };
+                Some(self.common(node, head))
+            }
+        };
+        self.ground.processes[node].as_ref().unwrap().consumers[0]
+            .resolve("p", OnFork::RollBack, common)
+            .unwrap();
+        self.ground.count(node, "operator's ruling");
+    }
+
+    /// The first time, the holder that has the ops may only have been out of reach.
+    fn mend_gap(&mut self, node: usize) {
+        self.nodes[node].gaps += u32::from(self.is_settling);
+        self.crash(node);
+        if self.nodes[node].gaps > 1 {
+            assert!(self.may_fork(node), "n{node} has a gap");
+            self.ledger.lock().stores[node] = Store::default();
+            self.ground.hosts[node].volumes.lock().clear();
+            self.ground.count(node, "emptied at a gap");
+        }
+    }
+
+    fn head(&self) -> Option<Position> {
+        let producer = self.ground.processes[self.origin].as_ref()?.producers.first()?;
+        Some(Position { epoch: self.nodes[self.origin].epoch, seq: producer.appended() })
+    }
+
+    fn common(&self, node: usize, head: Position) -> Seq {
+        let ledger = self.ledger.lock();
+        let pairs = ledger.path(head).into_iter().zip(&ledger.stores[node].committed.path);
+        Seq(pairs.take_while(|(theirs, ours)| theirs == *ours).count() as u64)
+    }
+
+    /// Runs everything fairly, and lets time pass only when nothing else can happen.
+    fn settle(&mut self) {
+        let deadline = self.ground.elapsed + Duration::from_secs(300);
+        loop {
+            (0..self.plan.nodes).for_each(|node| self.attend(node));
+            let has_worked = self.ground.round();
+            (0..self.plan.nodes).for_each(|node| self.take_events(node));
+            if !has_worked {
+                let Some(owed) = self.unsettled() else { return };
+                assert!(self.ground.elapsed < deadline, "{owed}\n{}", self.ground.describe());
+                self.ground.pass(Duration::from_millis(50));
+                (0..self.plan.nodes).for_each(|node| self.mend(node));
+                // A ring that was opened when it was full writes its epoch record with its first append.
+                if self.ground.elapsed + Duration::from_secs(280) > deadline
+                    && self.ground.rng.u8(..100) == 0
+                {
+                    self.append(self.origin);
+                }
+            }
+        }
+    }
+
+    fn unsettled(&self) -> Option<String> {
+        let Some(head) = self.head() else { return Some("the producer never opens".into()) };
+        for (node, state) in self
+            .nodes
+            .iter()
+            .enumerate()
+            .filter(|&(node, state)| node != self.origin && state.role != Role::Idle)
+        {
+            let durable = self.followed(node).map(|known| known.progress.durable);
+            // An epoch record may be waiting for room.
+            if durable.is_none_or(|durable| durable.seq != head.seq) {
+                return Some(format!("n{node}, {:?}, never reaches {head}", state.role));
+            }
+            let ledger = self.ledger.lock();
+            if state.role == Role::Consumer && ledger.stores[node].synced.path != ledger.path(head)
+            {
+                return Some(format!("c{node} stays on another branch"));
+            }
+        }
+        let producer = &self.ground.processes[self.origin].as_ref()?.producers[0];
+        producer
+            .consumers()
+            .iter()
+            .find(|known| known.pins_ring)
+            .map(|known| format!("{} pins the ring", known.name))
+    }
+}

@@ -1,0 +1,98 @@
+//! How `send` opens its producer: the release mode, damage, and taking back a lost tail.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, bail};
+use oncewire::{Error, MIB, Node, Producer, Ring};
+
+use crate::args::{Release, Send, Usage};
+use crate::console::Console;
+use crate::signals::{self, TICK};
+
+const DEFAULT_RING_SIZE: u64 = 256 * MIB;
+/// Long enough for every consumer that is redialling to hear of damage.
+const DAMAGE_NOTICE: Duration = Duration::from_secs(3);
+
+pub fn release(args: &Send) -> Result<Release, Usage> {
+    match (args.release, args.standby.is_empty()) {
+        (Some(Release::Replicated), true) => Err(Usage(
+            "--release replicated needs a relay to replicate to: name it with --standby".into(),
+        )),
+        (Some(Release::Synced | Release::Eager), false) => {
+            Err(Usage("--standby means --release replicated: leave out one of the two".into()))
+        }
+        (_, false) => Ok(Release::Replicated),
+        (release, true) => Ok(release.unwrap_or(Release::Synced)),
+    }
+}
+
+pub fn open(node: &Node, args: &Send, console: &Console) -> anyhow::Result<Producer> {
+    let has_links = !args.linking.addresses.is_empty();
+    let ring = Ring::open(&args.ring, args.ring_size.unwrap_or(DEFAULT_RING_SIZE)).inspect_err(
+        |error| {
+            if has_links && node.report_damage(error) {
+                show_events(node, console, DAMAGE_NOTICE, || false);
+            }
+        },
+    )?;
+    let recovery = node.recover(&args.producer, set_up(ring, args, console)?)?;
+    if has_links && !recovery.silent().is_empty() {
+        console.say(format_args!(
+            "the ring may have lost unsynced ops; asking {:?} for them",
+            recovery.silent()
+        ));
+        show_events(node, console, args.hand_back_timeout, || recovery.silent().is_empty());
+    }
+    let silent = recovery.silent();
+    if !silent.is_empty() && signals::should_stop() {
+        bail!(
+            "stopped while waiting for {silent:?}: nothing is lost, and the next run asks them again"
+        );
+    }
+    if !silent.is_empty() && args.abandon {
+        console.say(format_args!("abandoning {silent:?}"));
+    }
+    let producer = match if args.abandon { recovery.abandon() } else { recovery.finish() } {
+        Err(error @ Error::Silent { .. }) => {
+            return Err(error).context("cannot open without a link to them, or --abandon");
+        }
+        producer => producer?,
+    };
+    if let Some(seqs) = producer.handed_back() {
+        console.say(format_args!(
+            "ops {} to {} were lost from the ring, and have been handed back",
+            seqs.start(),
+            seqs.end()
+        ));
+    }
+    Ok(producer)
+}
+
+fn set_up(mut ring: Ring, args: &Send, console: &Console) -> anyhow::Result<Ring> {
+    if args.ring_size.is_some_and(|size| size != ring.capacity()) {
+        console.say(format_args!(
+            "the ring keeps the {} bytes that it was made with",
+            ring.capacity()
+        ));
+    }
+    args.expect.iter().try_for_each(|consumer| ring.expect_consumer(consumer))?;
+    let standbys = Vec::from_iter(args.standby.iter().map(String::as_str));
+    ring.release(match release(args)? {
+        Release::Synced => oncewire::Release::Synced,
+        Release::Eager => oncewire::Release::Eager,
+        Release::Replicated => oncewire::Release::Replicated(&standbys),
+    })?;
+    for consumer in args.forget.iter().filter(|consumer| !ring.forget_consumer(consumer)) {
+        console.say(format_args!(
+            "consumer {consumer:?} is not registered, so there is nothing to forget"
+        ));
+    }
+    Ok(ring)
+}
+
+fn show_events(node: &Node, console: &Console, at_most: Duration, is_done: impl Fn() -> bool) {
+    let start = Instant::now();
+    while start.elapsed() < at_most && !is_done() && !signals::should_stop() {
+        node.next_event(TICK / 10).inspect(|event| console.event(event));
+    }
+}

@@ -1,0 +1,105 @@
+//! `oncewire resolve`: moves a halted consumer or relay onto the producer's history, and no further.
+
+use std::time::Instant;
+
+use anyhow::bail;
+use oncewire::{Cause, Checkpoint, Event, Fault, FileSink, Group, OnFork, Seq, Sink};
+
+use crate::args::{Resolve, Usage};
+use crate::console::Console;
+use crate::relay::DEFAULT_RING_SIZE;
+use crate::signals::{self, TICK};
+
+const NO_FORK: &str = "there is no fork to resolve";
+
+pub fn run(args: &Resolve) -> anyhow::Result<()> {
+    args.linking.addresses.require(" to reach the producer")?;
+    [&args.consumer, &args.producer].into_iter().try_for_each(|name| oncewire::check_name(name))?;
+    if let Some(missing) = args.out.iter().chain(&args.dir).find(|path| !path.exists()) {
+        bail!("{missing:?} does not exist: name what the consumer was run with");
+    }
+    let console = Console::new(args.linking.verbose);
+    let node = args.linking.node("resolve", &args.consumer)?;
+    console.listening(&node, &args.linking.addresses.listen);
+    let consumer = match (&args.out, &args.dir) {
+        (Some(path), _) => {
+            node.consumer(&args.consumer).from(&args.producer).run(NoOps(FileSink::open(path)?))?
+        }
+        (_, Some(dir)) => {
+            node.relay(&args.consumer).from(&args.producer).run(dir, DEFAULT_RING_SIZE)?
+        }
+        (None, None) => unreachable!("one of the two is required"),
+    };
+
+    let (policy, mut has_ruled, mut linked_at) =
+        (if args.keep { OnFork::Continue } else { OnFork::RollBack }, false, None);
+    while !signals::should_stop() {
+        match node.next_event(TICK) {
+            Some(event @ Event::Resolved { .. }) => {
+                console.say(event);
+                return Ok(());
+            }
+            Some(Event::Halted { consumer: name, halt, .. }) if name == args.consumer => {
+                let is_fork = matches!(
+                    halt.cause(),
+                    Cause::Fork { .. } | Cause::UnknownEpoch { .. } | Cause::Recreated { .. }
+                );
+                if !is_fork {
+                    return Err(halt.into());
+                }
+                if std::mem::replace(&mut has_ruled, true) {
+                    bail!(
+                        "no record of the producer's history ends at that op: `oncewire inspect` shows how far it goes"
+                    );
+                }
+                consumer
+                    .resolve(&args.producer, policy, args.at.map(Seq))
+                    .map_err(|error| Usage(format!("{error} (--at SEQ)")))?;
+            }
+            Some(Event::Refused { reason, .. }) if has_ruled => {
+                bail!("the holder refuses: {reason}")
+            }
+            Some(Event::Failing { reason, .. }) if reason.contains(NO_FORK) => {
+                bail!(
+                    "{NO_FORK}: consumer {:?} is on the history of {:?}",
+                    args.consumer,
+                    args.producer
+                );
+            }
+            Some(Event::Failing { reason, .. }) => bail!(reason),
+            event => event.iter().for_each(|event| console.event(event)),
+        }
+        linked_at = (!node.peers().is_empty()).then(|| linked_at.unwrap_or_else(Instant::now));
+        if !has_ruled && linked_at.is_some_and(|at| at.elapsed() > args.linking.timeout) {
+            bail!(
+                "no holder in reach finds a fork in {:?}: check the names and the address",
+                args.producer
+            );
+        }
+    }
+    bail!("stopped before the fork was resolved: run again")
+}
+
+/// Moves positions, durably, but takes no ops, as it does not know how `recv` writes them.
+struct NoOps(FileSink);
+
+impl Sink for NoOps {
+    fn load(&mut self) -> Result<Checkpoint, Fault> {
+        self.0.load()
+    }
+
+    fn commit(&mut self, group: Group<'_>) -> Result<(), Fault> {
+        if group.ops().next().is_some() {
+            return Err(NO_FORK.into());
+        }
+        self.0.commit(group).and_then(|()| self.0.sync())
+    }
+
+    fn sync(&mut self) -> Result<(), Fault> {
+        self.0.sync()
+    }
+
+    fn rollback(&mut self, group: Group<'_>) -> Result<(), Fault> {
+        self.0.rollback(group).and_then(|()| self.0.sync())
+    }
+}
