@@ -18,6 +18,7 @@ use super::{MAX_CAPACITY, MIN_CAPACITY, RingError};
 
 pub(super) const MAPPED: &str = "ring.mapped";
 pub(super) const SYNCED: &str = "ring.synced";
+const MISSING: &str = "it is missing, though the ring has been used";
 const UNFINISHED: &str = "ring.new";
 
 /// Locks the ring in `dir`, after making one of `capacity` bytes if there is none.
@@ -35,7 +36,7 @@ pub(super) fn open(dir: &Path, capacity: u64) -> Result<(Mapping, File), RingErr
     let unreadable = |reason| RingError::Unreadable { path: path.clone(), reason };
     if !path.try_exists().map_err(failed(capacity))? {
         if !is_blank(&mapped).map_err(failed(capacity))? {
-            return Err(unreadable("it is missing, though the ring has been used"));
+            return Err(unreadable(MISSING));
         }
         create(dir, &mapped, capacity).map_err(|error| {
             // Give back what was allocated, so that a ring that is too large fills no disk.
@@ -55,6 +56,12 @@ pub(super) fn open(dir: &Path, capacity: u64) -> Result<(Mapping, File), RingErr
 
 pub(super) fn require(dir: &Path) -> Result<(), RingError> {
     match dir.join(SYNCED).metadata() {
+        Err(_)
+            if File::open(dir.join(MAPPED))
+                .is_ok_and(|mapped| is_blank(&mapped).is_ok_and(|is_blank| !is_blank)) =>
+        {
+            Err(RingError::Unreadable { path: dir.join(SYNCED), reason: MISSING })
+        }
         Err(error)
             if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) =>
         {

@@ -55,7 +55,7 @@ pub(super) struct Header {
     pub is_copy: bool,
     /// The term of its next opening, if it has been promoted.
     pub term: u32,
-    /// Where an origin of a higher term has been met. It is not opened again as an origin.
+    /// Where a later origin has been met. It is not opened as an origin again, unless it is promoted.
     pub superseded: Option<Position>,
     /// The last epoch that a copy had as the origin. It may end with ops that were never released, so
     /// the copy releases nothing until it has entered a later epoch or been cut back.

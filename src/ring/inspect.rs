@@ -37,7 +37,7 @@ pub struct Inspection {
     pub epochs: Vec<Position>,
     /// The registered consumers, by name, as of the last stored header.
     pub consumers: Vec<Kept>,
-    /// Where an origin of a higher term has been met.
+    /// Where a later origin has been met.
     pub superseded: Option<Position>,
     /// The synced ops that cannot be read.
     pub damage: Option<RangeInclusive<Seq>>,
@@ -69,7 +69,7 @@ impl Ring {
     }
 
     /// As [`inspect`](Self::inspect), and shows `visit` each retained op after `seq`, up to any
-    /// damage. This is how the ops of a branch that has lost a fork are got out.
+    /// that is damaged in both files. This is how the ops of a branch that has lost a fork are got out.
     ///
     /// # Errors
     /// As for `inspect`, and with [`RingError::Io`] if `visit` fails.
@@ -113,7 +113,7 @@ fn read(dir: &Path, visit: &mut Visit<'_>) -> Result<Inspection, RingError> {
         if damage.is_some() && dir::read_header(dir, &synced)?.tail != header.tail {
             continue;
         }
-        if let Some(mapped) = mapped.as_ref().filter(|_| damage.is_none()) {
+        if let Some(mapped) = &mapped {
             contents.scan_file(mapped, 0, capacity as usize, &mut visit).map_err(failed)?;
         }
         let consumers =

@@ -18,7 +18,7 @@ pub enum Release<'a> {
     /// loss. Filtered consumers, observers and those on the producer's own node wait for the sync.
     Eager,
     /// At once to these relays, the standbys, and as under `Eager` to the rest once all the
-    /// standbys have them.
+    /// standbys have them. With no standby it is just `Eager`.
     Replicated(&'a [&'a str]),
 }
 

@@ -14,7 +14,8 @@ impl Ring {
     ///
     /// Its consumers stay registered, and move to it by themselves once it is opened with
     /// [`Node::producer`](crate::Node::producer). The old origin is superseded whenever it returns.
-    /// Of several standbys, promote the one that has the most. Never give one term out twice.
+    /// A superseded origin that is to win after all is promoted too. Of several standbys,
+    /// promote the one that has the most. Never give one term out twice.
     ///
     /// # Errors
     /// If it holds nothing, has seen a term as high, or cannot be synced.
@@ -29,7 +30,7 @@ impl Ring {
         }
         (self.header.is_copy, self.header.term, self.header.superseded) = (false, term, None);
         self.header.demoted = None;
-        self.store().map_err(|error| self.explain(error))
+        self.sync_records().and_then(|()| self.store()).map_err(|error| self.explain(error))
     }
 
     /// Makes a producer's own ring a relay's copy, durably, and forgets its consumers.
@@ -55,7 +56,7 @@ impl Ring {
         is_higher
     }
 
-    /// Fails, and makes sure that it will again, if an origin of a higher term has been met.
+    /// Fails, and makes sure that it will again, if a later origin has been met.
     pub(crate) fn check_term(&mut self) -> Result<(), Stopped> {
         let (Some(producer), Some(position)) = (self.producer().cloned(), self.header.superseded)
         else {
@@ -109,6 +110,19 @@ impl Ring {
         };
         place.fill(0);
         disk.write_at(place, RECORDS_AT + index as u64)?;
+        disk.sync()
+    }
+
+    /// A standby reports what is in its mapping, and consumers have been sent that.
+    fn sync_records(&mut self) -> io::Result<()> {
+        let (Some(disk), mapped) = (&self.disk, self.mapping.bytes_mut()) else { return Ok(()) };
+        let (mut offset, head) = (self.header.synced.offset, self.contents.head.offset);
+        while offset < head {
+            let index = offset % self.capacity;
+            let len = (head - offset).min(self.capacity - index);
+            disk.write_at(&mapped[index as usize..][..len as usize], RECORDS_AT + index)?;
+            offset += len;
+        }
         disk.sync()
     }
 

@@ -211,13 +211,11 @@ impl Syncer {
     }
 }
 
-/// Only a promotion is remembered. Within a term, the fault may lie with a clock that was set back.
+/// It is remembered, or a loser that was restarted would open a later epoch and win.
 fn superseded(state: &State) -> Option<Position> {
     let Some(Stopped::Superseded(halt)) = &state.stopped else { return None };
     match *halt.cause() {
-        Cause::Superseded { position, head } if position.epoch.term > head.epoch.term => {
-            Some(position)
-        }
+        Cause::Superseded { position, .. } => Some(position),
         _ => None,
     }
 }

@@ -160,7 +160,7 @@ impl fmt::Display for Halt {
                 f,
                 "superseded: another copy of the producer has reached {position}, and this one \
                  ends at {head}. Run the newer one; `oncewire export` shows the ops of this one, \
-                 and `oncewire demote` makes it a relay's"
+                 `oncewire demote` makes it a relay's, and `oncewire promote` has it win after all"
             ),
             Cause::Damage { first, last } => write!(
                 f,

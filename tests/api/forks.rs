@@ -109,14 +109,11 @@ fn a_fork_halts_by_default_at_both_ends_until_an_operator_resolves_it() {
 fn an_unknown_epoch_halts_under_any_policy_until_an_operator_names_the_common_seq() {
     let scene = Restored::new(OnFork::RollBack, true);
     let _producer = scene.diverge();
-    for named in [99, 2] {
-        assert!(matches!(
-            cause(scene.consumer.wait("p", Seq(6), LONG)),
-            Cause::UnknownEpoch { .. }
-        ));
-        assert!(scene.consumer.resolve("p", OnFork::RollBack, None).is_err());
-        scene.consumer.resolve("p", OnFork::RollBack, Some(Seq(named))).unwrap();
+    assert!(matches!(cause(scene.consumer.wait("p", Seq(6), LONG)), Cause::UnknownEpoch { .. }));
+    for named in [None, Some(Seq(6))] {
+        assert!(scene.consumer.resolve("p", OnFork::RollBack, named).is_err());
     }
+    scene.consumer.resolve("p", OnFork::RollBack, Some(Seq(2))).unwrap();
     assert_eq!(scene.output_once_caught_up(), "ab1cXYZ");
 }
 
@@ -149,6 +146,9 @@ fn a_clone_beside_its_original_wins_once_and_the_two_never_mix() {
     });
     consumer.wait("p", spell(&mut clone, "WXYZ"), LONG).unwrap();
     assert_eq!(fs::read(out).unwrap(), b"abWXYZ");
+    assert!(original.close().is_err());
+    let restarted = first.producer("p", Ring::open(&ring, MIB).unwrap());
+    assert!(matches!(restarted, Err(Error::Stopped(Stopped::Superseded(_)))));
     assert_eq!(
         events_so_far(&far).iter().filter(|event| matches!(event, Event::Resolved { .. })).count(),
         1

@@ -214,5 +214,5 @@ fn damage_below_the_synced_mark_is_reported_with_its_range_at_both_ends_and_a_to
         Ok(())
     })
     .unwrap();
-    assert_eq!(saved, payloads(69));
+    assert_eq!(saved, payloads(100), "the mapped file has them still");
 }

@@ -8,7 +8,7 @@ use anyhow::{Context, bail};
 use oncewire::{Inspection, Position, Ring, RingError, Seq};
 use serde_json::{Value, json};
 
-use crate::args::{Export, Inspect, Verify};
+use crate::args::{Export, Inspect, Usage, Verify};
 use crate::console::say;
 use crate::{recv, signals};
 
@@ -42,8 +42,21 @@ pub fn verify(args: &Verify) -> anyhow::Result<()> {
 }
 
 pub fn export(args: &Export) -> anyhow::Result<()> {
-    let copy = args.producer.as_ref().map(|producer| Ring::copy_dir(&args.dir, producer));
-    let dir = copy.filter(|copy| copy.exists()).unwrap_or_else(|| args.dir.clone());
+    let copy = args
+        .producer
+        .as_ref()
+        .map(|producer| Ring::copy_dir(&args.dir, producer))
+        .filter(|copy| copy.exists());
+    let Ok([dir]) = copy
+        .map_or_else(|| rings(&args.dir), |copy| vec![copy])
+        .try_into()
+        .map(|one: [PathBuf; 1]| one)
+    else {
+        bail!(Usage(format!(
+            "the relay in {:?} has several copies: name one that it has with --producer",
+            args.dir
+        )));
+    };
     let found = Ring::inspect(&dir)?;
     if args.producer.is_some() && found.producer != args.producer {
         bail!("the ring in {dir:?} holds another producer: check the name");
@@ -90,7 +103,7 @@ fn report(dir: &Path, show: impl Fn(&Path, &Inspection) -> String) -> anyhow::Re
 }
 
 /// The copies in a relay's directory, or else the directory itself.
-fn rings(dir: &Path) -> Vec<PathBuf> {
+pub fn rings(dir: &Path) -> Vec<PathBuf> {
     let entries = dir.read_dir().into_iter().flatten().flatten();
     let mut copies = Vec::from_iter(
         entries

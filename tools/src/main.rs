@@ -65,7 +65,7 @@ fn exit_status(error: &anyhow::Error) -> u8 {
         || matches!(stopped, Some(Stopped::Superseded(_) | Stopped::Damaged(_)))
         || error.is::<inspect::Damaged>()
         || matches!(error.downcast_ref(), Some(WaitError::Halted(_)))
-        || matches!(ring, Some(RingError::Damaged { .. }))
+        || matches!(ring, Some(RingError::Damaged { .. } | RingError::Unreadable { .. }))
     {
         3
     } else if error.is::<args::Usage>()

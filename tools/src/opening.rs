@@ -26,7 +26,23 @@ pub fn release(args: &Send) -> Result<Release, Usage> {
     }
 }
 
+/// Two copies of a producer must be able to link, for one to find that it is superseded. So a node's
+/// name has a tag of the host and the ring's path, which is the same at each run.
+pub fn member(args: &Send) -> String {
+    let mut tag = crc32fast::Hasher::new();
+    tag.update(rustix::system::uname().nodename().to_bytes());
+    tag.update(std::path::absolute(&args.ring).unwrap_or_default().as_os_str().as_encoded_bytes());
+    let producer = &args.producer[..args.producer.floor_char_boundary(200)];
+    format!("{producer}#{:08x}", tag.finalize())
+}
+
 pub fn open(node: &Node, args: &Send, console: &Console) -> anyhow::Result<Producer> {
+    if crate::inspect::rings(&args.ring) != [args.ring.clone()] {
+        bail!(Usage(format!(
+            "{:?} is a relay's directory: take the producer's copy out of it with `oncewire promote`",
+            args.ring
+        )));
+    }
     let has_links = !args.linking.addresses.is_empty();
     let ring = Ring::open(&args.ring, args.ring_size.unwrap_or(DEFAULT_RING_SIZE)).inspect_err(
         |error| {

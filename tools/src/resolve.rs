@@ -33,6 +33,7 @@ pub fn run(args: &Resolve) -> anyhow::Result<()> {
 
     let (policy, mut has_ruled, mut linked_at) =
         (if args.keep { OnFork::Continue } else { OnFork::RollBack }, false, None);
+    let mut tell_at = Some(Instant::now());
     while !signals::should_stop() {
         match node.next_event(TICK) {
             Some(event @ Event::Resolved { .. }) => {
@@ -68,6 +69,12 @@ pub fn run(args: &Resolve) -> anyhow::Result<()> {
             }
             Some(Event::Failing { reason, .. }) => bail!(reason),
             event => event.iter().for_each(|event| console.event(event)),
+        }
+        if tell_at
+            .take_if(|at| at.elapsed() > args.linking.timeout && node.peers().is_empty())
+            .is_some()
+        {
+            console.say("waiting for a link: the producer, or a relay of it, must be running");
         }
         linked_at = (!node.peers().is_empty()).then(|| linked_at.unwrap_or_else(Instant::now));
         if !has_ruled && linked_at.is_some_and(|at| at.elapsed() > args.linking.timeout) {

@@ -13,14 +13,12 @@ use crate::console::say;
 pub fn promote(args: &Promote) -> anyhow::Result<()> {
     let Promote { producer, ring: place, term, .. } = args;
     oncewire::check_name(producer)?;
-    // A run that was cut short may have moved it already.
-    let from = match &args.dir {
-        Some(dir) if Ring::copy_dir(dir, producer).exists() => Ring::copy_dir(dir, producer),
-        Some(dir) if !place.exists() => bail!(
-            "the relay in {dir:?} has no copy of {producer:?}: `oncewire inspect` shows what it has"
-        ),
-        _ => place.clone(),
-    };
+    let from = args.dir.as_ref().map_or_else(|| place.clone(), |dir| Ring::copy_dir(dir, producer));
+    if let Some(dir) = args.dir.as_ref().filter(|_| !from.exists()) {
+        bail!(
+            "the relay in {dir:?} has no copy of {producer:?}, or that has been promoted already: `oncewire inspect` shows what it has"
+        );
+    }
     let (mut ring, owner) = open(&from, place)?;
     if owner != *producer {
         bail!(

@@ -6,7 +6,7 @@ use std::io::{self, Read};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, mpsc};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail};
 use indicatif::HumanCount;
@@ -19,6 +19,9 @@ use crate::lines::{Line, Lines};
 use crate::opening;
 use crate::signals::{self, TICK};
 
+/// How long a consumer that has halted is given to come back, as it does under `oncewire resolve`.
+const HALT_GRACE: Duration = Duration::from_secs(2);
+
 /// What the appending thread shows the one that minds the terminal and the signals.
 #[derive(Default)]
 struct Status {
@@ -26,6 +29,7 @@ struct Status {
     waiting_for: Mutex<String>,
     /// The stall of each consumer that was last told of.
     stalls: Mutex<BTreeMap<String, String>>,
+    halted_since: Mutex<Option<Instant>>,
 }
 
 pub fn run(args: Send) -> anyhow::Result<()> {
@@ -41,7 +45,7 @@ pub fn run(args: Send) -> anyhow::Result<()> {
         .try_for_each(|name| oncewire::check_name(name))?;
     opening::release(&args)?;
     let input = Input::open(&args)?;
-    let node = args.linking.node("send", &args.producer)?;
+    let node = args.linking.node("send", &opening::member(&args))?;
     console.listening(&node, &args.linking.addresses.listen);
     let producer = opening::open(&node, &args, &console)?;
 
@@ -218,17 +222,27 @@ impl Sender {
         laggards.retain(|consumer| {
             !consumer.evicted && consumer.retention != oncewire::Retention::Observer
         });
-        if let Some((name, halt)) =
-            laggards.iter().find_map(|consumer| Some((&consumer.name, consumer.halt.clone()?)))
+        let halted =
+            laggards.iter().find_map(|consumer| Some((&consumer.name, consumer.halt.clone()?)));
+        let mut since = self.status.halted_since.lock();
+        *since = halted.as_ref().map(|_| since.unwrap_or_else(Instant::now));
+        if let Some((name, halt)) = halted
+            && since.is_some_and(|since| since.elapsed() > HALT_GRACE)
             && !laggards.iter().any(|consumer| consumer.linked)
         {
             return Err(halt).context(format!(
                 "consumer {name:?} cannot be served (to go on without it, use --forget)"
             ));
         }
-        for Registered { name, stall, .. } in &laggards {
+        for Registered { name, stall, linked, .. } in &laggards {
+            let is_absent_standby = !linked && self.args.standby.contains(name);
+            let stall = if is_absent_standby {
+                Some("it is not linked, and nothing is released without it")
+            } else {
+                stall.as_deref()
+            };
             if let Some(stall) = stall
-                && self.status.stalls.lock().insert(name.clone(), stall.clone()).as_ref()
+                && self.status.stalls.lock().insert(name.clone(), stall.into()).as_deref()
                     != Some(stall)
             {
                 crate::console::say(format_args!("consumer {name:?} is stalled: {stall}"));

@@ -112,6 +112,12 @@ impl Schedule {
                     "only the ops up to {common} are in common: name that seq, a lower one, or none"
                 ));
             }
+            (_, Some(named), _) if named > self.tracks[index].progress.committed.seq => {
+                let last = self.tracks[index].progress.committed.seq;
+                return Err(format!(
+                    "the consumer has only the ops up to {last}, so op {named} cannot be in common: name a lower seq"
+                ));
+            }
             (_, None, Cause::UnknownEpoch { .. } | Cause::Recreated { .. }) if !self.is_relay() => {
                 return Err("the producer cannot tell which ops are in common: name the last of them, or 0 for none".into());
             }

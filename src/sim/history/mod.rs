@@ -218,12 +218,20 @@ impl World {
         }
     }
 
-    /// Stops any clone, gives the origin the highest epoch, and has relays forget one that was promoted.
+    /// Stops any clone, has the origin win, and has relays forget one that was promoted.
     fn choose_a_winner(&mut self) {
         if matches!(self.plan.upheaval, Upheaval::Restore | Upheaval::Clone) {
             self.ground.pass(Duration::from_secs(3600));
             self.nodes[self.plan.nodes - 1].role = Role::Idle;
             [0, self.plan.nodes - 1].into_iter().for_each(|node| self.ground.crash(node));
+            if self.ground.hosts[0]
+                .open_ring(&ring_dir(), self.plan.ring_len)
+                .unwrap()
+                .promote(1)
+                .is_ok()
+            {
+                self.nodes[0].role = Role::Origin(1);
+            }
         }
         // After an upheaval a restart also has everybody tell of any gap again.
         let others = (0..self.plan.nodes).filter(|&other| {

@@ -91,7 +91,7 @@ impl Addresses {
 pub struct Linking {
     #[command(flatten)]
     pub addresses: Addresses,
-    /// This node's name [default: the command and its producer or consumer]
+    /// This node's name [default: the command, its producer or consumer, and for `send` a tag of its ring]
     #[arg(long, value_name = "NAME")]
     node: Option<String>,
     /// Link only with nodes of this cluster

@@ -62,7 +62,7 @@ fn a_restored_backup_halts_recv_until_the_fork_is_resolved_and_the_lost_ops_can_
     restored.ends(3, "fork");
     let mut restored = site.start(&format!("{SEND} --ring backup --listen @"));
     resolve("--roll-back").ends(2, "--at");
-    resolve("--roll-back --at 9").ends(1, "no record");
+    resolve("--roll-back --at 4").ends(2, "only the ops up to 3");
     resolve("--roll-back --at 1").ends(0, "rolling back");
     resolve("--roll-back --at 1").ends(1, "no fork");
     assert_eq!(site.read("out"), b"a\n");
@@ -106,9 +106,9 @@ fn a_standby_is_promoted_and_the_old_origin_is_superseded_and_rejoins() {
     site.start(&format!("{promote} 1")).ends(1, "is in use");
     standby.signal(Signal::TERM).ends(0, "");
     site.start(&format!("{promote} 0")).ends(2, "not above");
-    (0..2).for_each(|_| _ = site.start(&format!("{promote} 1")).ends(0, "after op 2"));
-    let successor =
-        site.start(&format!("{SEND} --ring promoted --node successor --listen {second}"));
+    site.start(&format!("{promote} 1")).ends(0, "after op 2");
+    site.start(&format!("{promote} 2")).ends(1, "no copy");
+    let successor = site.start(&format!("{SEND} --ring promoted --listen {second}"));
     feed(&successor, "c\n");
     eventually(|| site.read("out") == b"a\nb\nc\n");
 
@@ -137,7 +137,7 @@ fn verify_gives_the_range_of_damage_and_both_ends_halt_with_it() {
         .write_all_at(b"!", synced.metadata().unwrap().len() - (64 << 10) + 48 + 17 + 16)
         .unwrap();
     site.start("verify ring").ends(3, "ops 2 to 3");
-    assert_eq!(site.start("export ring").ends(3, "ops 2 to 3").stdout(), "a\n");
+    assert_eq!(site.start("export ring").ends(3, "ops 2 to 3").stdout(), "a\nb\nc\n");
     let mut recv = site.start("recv --consumer c --listen @");
     site.start(&format!("{SEND} --ring ring --connect @ in")).ends(3, "ops 2 to 3");
     recv.ends(3, "ops 2 to 3");

@@ -159,12 +159,13 @@ impl Subscriber {
     /// Takes note of a change in the ring. Returns whether there may be something to tell.
     pub fn hear_news(&mut self) -> bool {
         self.reach.is_early = self.reach.is_early && self.log.is_entrusted(&self.consumer);
-        self.reach.is_standby || self.mark.is_some_and(|mark| mark < self.feed.position())
+        self.reach.is_standby || self.mark.is_some()
     }
 
     /// Sends what must be known before the batch that has just been taken.
     pub fn tell(&mut self, stream: u32, outbox: &mut Outbox<Body>) {
-        if self.mark.map_or(self.reach.is_early, |mark| mark < self.feed.position()) {
+        // Even a consumer that is far behind may hold a tail, if its sink has turned back.
+        if self.mark.is_some() || self.reach.is_early {
             let mark = self.log.lock().synced.position;
             if self.mark.replace(mark) != Some(mark) {
                 outbox.control(&Message::Synced { stream, mark });
