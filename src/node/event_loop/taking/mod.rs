@@ -265,8 +265,13 @@ impl Taking {
             return Err(LinkError::Violation("its roster has too many consumers"));
         }
         let taker = &self.takers[*taker];
-        Ok((is_last && taker.scheduler.is_relay)
-            .then(|| (taker.routes[track].producer.clone(), roster.clone())))
+        let producer = &taker.routes[track].producer;
+        // An origin that has been succeeded no longer says who the consumers are.
+        let offers = self.holders.get(producer).into_iter().flatten();
+        let latest = offers.max_by_key(|&(&key, offer)| (offer.latest.epoch.term, key == id.0));
+        let is_wanted =
+            is_last && taker.scheduler.is_relay && latest.is_some_and(|(&key, _)| key == id.0);
+        Ok(is_wanted.then(|| (producer.clone(), roster.clone())))
     }
 
     pub fn is_due(&self) -> bool {
