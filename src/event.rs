@@ -121,6 +121,22 @@ pub enum Event {
         /// Its last op.
         last: Seq,
     },
+    /// A source is not served for now, because it has failed or another node holds its lock.
+    #[non_exhaustive]
+    SourceDown {
+        /// The producer's name.
+        producer: String,
+        /// Why not.
+        reason: String,
+    },
+    /// A source has been opened, and is served from here.
+    #[non_exhaustive]
+    SourceUp {
+        /// The producer's name.
+        producer: String,
+        /// Where its new epoch begins.
+        start: Position,
+    },
     /// A producer of this node takes no more ops, though it was not closed.
     #[non_exhaustive]
     ProducerStopped {
@@ -167,6 +183,12 @@ impl fmt::Display for Event {
             Self::Parked { consumer, producer, first, last } => {
                 write!(f, "consumer {consumer:?} parked ops {first} to {last} of {producer:?}")
             }
+            Self::SourceDown { producer, reason } => {
+                write!(f, "producer {producer:?} is not served from here for now: {reason}")
+            }
+            Self::SourceUp { producer, start } => {
+                write!(f, "producer {producer:?} is served from here, after {start}")
+            }
             Self::ProducerStopped { producer, reason } => {
                 write!(f, "producer {producer:?} has stopped: {reason}")
             }
@@ -192,7 +214,9 @@ impl Events {
     /// Never blocks: the oldest event makes way.
     pub fn emit(&self, mut event: Event) {
         match event {
-            Event::LinkUp { .. } | Event::LinkDown { .. } => tracing::info!("{event}"),
+            Event::LinkUp { .. } | Event::LinkDown { .. } | Event::SourceUp { .. } => {
+                tracing::info!("{event}")
+            }
             Event::Halted { .. } | Event::ProducerStopped { .. } => tracing::error!("{event}"),
             _ => tracing::warn!("{event}"),
         }

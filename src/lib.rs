@@ -18,15 +18,19 @@ mod wire;
 
 pub use causality::DependsOn;
 pub use consume::{
-    Advance, BadCheckpoint, Batch, Checkpoint, Consumer, ConsumerBuilder, Fault, FileSink,
-    FileSinkError, Followed, Group, MemorySink, OnFailure, OnFork, Piece, RelayBuilder, Sink,
+    Advance, BadCheckpoint, Batch, Checkpoint, Consumer, ConsumerBuilder, Deliveries, Delivery,
+    Fault, FileSink, FileSinkError, Followed, Group, MemorySink, OnFailure, OnFork, Piece,
+    RelayBuilder, Sink,
 };
 pub use error::{Error, WaitError};
 pub use event::Event;
 pub use node::{
     Channel, ChannelError, ChannelSender, Driver, Idle, Node, NodeBuilder, Peer, Received,
 };
-pub use produce::{Producer, Recovery, Registered, Until};
+pub use produce::{
+    Opened, Page, Producer, Recovery, Registered, SharedProducer, Source, SourceBuilder, Sourced,
+    Until,
+};
 pub use protocol::LinkError;
 pub use ring::{AppendError, Inspection, Kept, Release, Ring, RingError, Stopped};
 pub use wire::{

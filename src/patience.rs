@@ -31,6 +31,20 @@ impl Drop for NoBlocking {
     }
 }
 
+/// Wakes the threads and the tasks that wait for something to change.
+#[derive(Default)]
+pub(crate) struct Changed {
+    pub threads: Condvar,
+    pub tasks: event_listener::Event,
+}
+
+impl Changed {
+    pub fn notify_all(&self) {
+        self.threads.notify_all();
+        self.tasks.notify(usize::MAX);
+    }
+}
+
 /// Why a call gives up instead of blocking.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum GaveUp {

@@ -92,6 +92,10 @@ impl ConsumerBuilder {
         Self { membership, settings, prepare: None, prepared: PhantomData }
     }
 
+    pub(super) fn is_inline(&self) -> bool {
+        self.settings.is_inline
+    }
+
     /// Does the work that needs no order, such as decoding, on many batches at once.
     ///
     /// The sink gets the values from [`Group::prepared`](super::Group::prepared). After a failure
@@ -206,8 +210,10 @@ impl<T: 'static> ConsumerBuilder<T> {
         self,
         sinks: impl IntoIterator<Item = S>,
     ) -> Result<Consumer, Error> {
+        let name = self.settings.name.clone();
         self.start_with(false, |filter| {
             let mut sinks = Vec::from_iter(sinks);
+            sinks.iter_mut().for_each(|sink| sink.attach(&name));
             Ok((
                 load_durably(&mut sinks)?,
                 sinks.into_iter().map(|sink| Kit::new(sink, filter)).collect(),

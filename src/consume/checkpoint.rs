@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::Group;
-use crate::wire::{Clock, Filter, Name, Position, fields, seal, unseal};
+use crate::wire::{Clock, Filter, InvalidName, Name, Position, fields, seal, unseal};
 
 /// A consumer's position in each producer, with what else it must remember.
 ///
@@ -36,6 +36,29 @@ impl Checkpoint {
     /// Each producer with its position, by name.
     pub fn positions(&self) -> impl Iterator<Item = (&str, Position)> {
         self.positions.iter().map(|(producer, position)| (&**producer, position))
+    }
+
+    /// Puts together what a sink has stored in parts, from each group's [advances](Group::advances),
+    /// [inherited](Group::inherited) entries, [retired](Group::retired) producers and [filter](Group::filter).
+    ///
+    /// # Errors
+    /// If a name is not valid.
+    pub fn from_parts<S: AsRef<str>>(
+        positions: impl IntoIterator<Item = (S, Position)>,
+        inherited: impl IntoIterator<Item = (S, Position)>,
+        retired: impl IntoIterator<Item = S>,
+        filter: &Filter,
+    ) -> Result<Self, InvalidName> {
+        let (mut checkpoint, mut clock, name) =
+            (Self::default(), Clock::default(), |text: S| Name::new(text.as_ref()));
+        for (producer, position) in positions {
+            checkpoint.positions.set(&name(producer)?, position);
+        }
+        for (producer, position) in inherited {
+            clock.raise(&name(producer)?, position);
+        }
+        checkpoint.note(&clock, &retired.into_iter().map(name).collect::<Result<_, _>>()?, filter);
+        Ok(checkpoint)
     }
 
     /// Moves to where `group` ends.

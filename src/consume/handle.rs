@@ -97,6 +97,10 @@ impl Consumer {
         self.scheduler.lock().rule(producer, Ruling { policy, common }).map_err(Error::Setting)
     }
 
+    pub(super) fn ask_to_stop(&self) {
+        self.scheduler.stop();
+    }
+
     /// Lets commits that are under way end, then syncs and drops the sinks.
     ///
     /// On a loop's or a handler's thread it cannot wait for that, and only asks for it; the name is

@@ -14,6 +14,7 @@ mod job;
 mod lane;
 mod memory;
 pub(crate) mod pool;
+mod pull;
 mod relay;
 mod schedule;
 mod scheduler;
@@ -30,6 +31,7 @@ pub(crate) use job::guarded;
 #[cfg(test)]
 pub(crate) use job::{Job, Outcome};
 pub use memory::MemorySink;
+pub use pull::{Deliveries, Delivery};
 pub use relay::RelayBuilder;
 pub(crate) use schedule::{MAX_PRODUCERS, Schedule};
 pub(crate) use scheduler::{Scheduler, Urgency};

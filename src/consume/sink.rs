@@ -43,6 +43,11 @@ pub type Fault = Box<dyn std::error::Error + Send + Sync>;
 /// }
 /// ```
 pub trait Sink<T = ()>: Send + 'static {
+    /// Is told its consumer's name before anything else, for a store that several consumers share.
+    fn attach(&mut self, consumer: &str) {
+        let _ = consumer;
+    }
+
     /// Reads the stored positions: at the start, and after any other method has failed.
     fn load(&mut self) -> Result<Checkpoint, Fault>;
 
@@ -96,4 +101,34 @@ pub struct Piece<'a> {
     pub bytes: &'a [u8],
     /// With the last piece, a group of no ops that advances to where the snapshot stands.
     pub end: Option<Group<'a>>,
+}
+
+impl<T: 'static> Sink<T> for Box<dyn Sink<T>> {
+    fn attach(&mut self, consumer: &str) {
+        (**self).attach(consumer);
+    }
+
+    fn load(&mut self) -> Result<Checkpoint, Fault> {
+        (**self).load()
+    }
+
+    fn commit(&mut self, group: Group<'_, T>) -> Result<(), Fault> {
+        (**self).commit(group)
+    }
+
+    fn sync(&mut self) -> Result<(), Fault> {
+        (**self).sync()
+    }
+
+    fn park(&mut self, group: Group<'_>, fault: &str) -> Result<(), Fault> {
+        (**self).park(group, fault)
+    }
+
+    fn restore(&mut self, piece: Piece<'_>) -> Result<(), Fault> {
+        (**self).restore(piece)
+    }
+
+    fn rollback(&mut self, group: Group<'_>) -> Result<(), Fault> {
+        (**self).rollback(group)
+    }
 }

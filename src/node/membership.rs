@@ -153,11 +153,7 @@ impl Membership {
         ring.check_term()?;
         let mut members = self.0.members.lock();
         let producers = &mut members.as_mut().ok_or(Error::Closed)?.producers;
-        // A relay here may have fetched the node's own ops back from a peer.
-        let displaces = !is_copy && producers.get(&name).is_some_and(|open| open.log.is_copy);
-        if !displaces {
-            vacancy(producers, "producer", &name, MAX_PRODUCERS)?;
-        }
+        make_way(producers, &name, is_copy)?;
         let (parker, now) = (Parker::new(), Now::read());
         let unparker = parker.unparker().clone();
         let syncer_bell = Doorbell::new(move || unparker.unpark());
@@ -171,6 +167,24 @@ impl Membership {
         let syncer = syncer.map(|syncer| self.0.host.run_syncer(syncer, parker)).transpose()?;
         drop(producers.insert(name, OpenRing { log: writer.log.clone(), syncer }));
         self.send(Command::AddProducer(writer.log.clone())).map(|()| writer)
+    }
+
+    /// Serves the log of a source, whose epoch has been stored.
+    pub fn add_source(&self, log: &Arc<Log>) -> Result<(), Error> {
+        let mut members = self.0.members.lock();
+        let producers = &mut members.as_mut().ok_or(Error::Closed)?.producers;
+        make_way(producers, &log.producer, false)?;
+        drop(producers.insert(log.producer.clone(), OpenRing { log: log.clone(), syncer: None }));
+        self.send(Command::AddProducer(log.clone()))
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.0.members.lock().is_none()
+    }
+
+    /// Whether a producer of the node's own could be opened under this name.
+    pub fn check_producer(&self, name: &Name) -> Result<(), Error> {
+        make_way(&self.0.members.lock().as_ref().ok_or(Error::Closed)?.producers, name, false)
     }
 
     pub fn has_producer(&self, name: &str) -> bool {
@@ -269,6 +283,14 @@ impl Membership {
         drop(producers);
         mem::take(&mut *self.peers());
     }
+}
+
+/// An origin displaces a copy, as a relay here may have fetched the node's own ops back from a peer.
+fn make_way(producers: &BTreeMap<Name, OpenRing>, name: &Name, is_copy: bool) -> Result<(), Error> {
+    if !is_copy && producers.get(name).is_some_and(|open| open.log.is_copy) {
+        return Ok(());
+    }
+    vacancy(producers, "producer", name, MAX_PRODUCERS)
 }
 
 fn vacancy<T>(

@@ -25,7 +25,7 @@ use self::network::Address;
 use crate::consume::{ConsumerBuilder, RelayBuilder};
 use crate::error::Error;
 use crate::event::Event;
-use crate::produce::{Producer, Recovery};
+use crate::produce::{Producer, Recovery, SourceBuilder};
 use crate::ring::{Ring, RingError};
 use crate::wire::Name;
 
@@ -104,6 +104,11 @@ impl Node {
     /// of waiting for it. Returns whether `error` is [`RingError::Damaged`], as others are ignored.
     pub fn report_damage(&self, error: &RingError) -> bool {
         self.membership.report_damage(error)
+    }
+
+    /// Begins a producer whose ops come from a [`Source`](crate::Source), such as a database's outbox.
+    pub fn source(&self, name: &str) -> SourceBuilder {
+        SourceBuilder::new(self.membership.clone(), name)
     }
 
     /// Begins a consumer. Producers know it by its name, so keep that with its sink.

@@ -1,6 +1,8 @@
 //! The application's end of a producer: appending, and waiting for consumers.
 
 mod recovery;
+mod shared;
+mod source;
 mod wait;
 
 use std::fmt;
@@ -10,6 +12,8 @@ use std::time::Duration;
 
 pub use self::recovery::Recovery;
 pub(crate) use self::recovery::{Asking, Recall};
+pub use self::shared::SharedProducer;
+pub use self::source::{Opened, Page, Source, SourceBuilder, Sourced};
 pub use self::wait::{Registered, Until};
 use crate::causality::{DependsOn, Tracker};
 use crate::error::WaitError;
@@ -213,7 +217,7 @@ impl Producer {
 
     /// The consumers for which ops are kept, by name.
     pub fn consumers(&self) -> Vec<Registered> {
-        wait::registered(&self.writer)
+        wait::registered(&self.writer.log, self.appended())
     }
 
     /// Stops keeping ops for a consumer, and returns whether it was registered.
@@ -222,6 +226,11 @@ impl Producer {
     /// registered anew. Either halts at a gap if its ops are gone.
     pub fn forget(&self, consumer: &str) -> bool {
         self.writer.log.forget(consumer)
+    }
+
+    /// Makes a handle that can be cloned, and whose waits are futures.
+    pub fn into_shared(self) -> SharedProducer {
+        SharedProducer::new(self)
     }
 
     /// Syncs the ring, takes the producer off its node, and lets go of the ring's directory.

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::error::WaitError;
 use crate::patience::Patience;
-use crate::ring::{Registration, Writer};
+use crate::ring::{Log, Registration, Writer};
 use crate::wire::{Asked, Halt, Name, Progress, Retention, Seq};
 
 /// The stages that an op passes, in order.
@@ -43,9 +43,9 @@ pub struct Registered {
     pub halt: Option<Halt>,
 }
 
-pub(super) fn registered(writer: &Writer) -> Vec<Registered> {
-    let state = writer.log.lock();
-    let (freed, last) = (state.registry.freed(), writer.seq());
+pub(super) fn registered(log: &Log, last: Seq) -> Vec<Registered> {
+    let state = log.lock();
+    let freed = state.registry.freed();
     let describe = |(name, known): (&Name, &Registration)| Registered {
         name: name.to_string(),
         progress: known.progress,
@@ -106,7 +106,7 @@ pub(super) fn wait(
             return Err(reason.clone().into());
         }
         log.ask(&mut state, asked);
-        patience.wait(&log.changed, &mut state)?;
+        patience.wait(&log.changed.threads, &mut state)?;
     }
 }
 

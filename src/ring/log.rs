@@ -1,9 +1,9 @@
 //! What a ring's writer, its syncer and the node's loop share.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, Weak};
 
-use parking_lot::{Condvar, Mutex, MutexGuard};
+use parking_lot::{Mutex, MutexGuard};
 
 use super::index::{Cursor, Index, Span, Unreadable};
 use super::map::Map;
@@ -11,21 +11,24 @@ use super::registry::{Registration, Registry};
 use super::release::{Mode, Reach};
 use super::retention::Policy;
 use super::witness::Witness;
-use super::{Snapshots, Stopped};
+use super::{Fetch, Snapshots, Stopped};
 use crate::doorbell::Doorbell;
+use crate::patience::Changed;
 use crate::wire::{Asked, Cause, Epoch, Heirs, Name, Offer, Opening, Position, Report};
 
 pub(crate) struct Log {
     pub producer: Name,
     /// Whether it is a relay's copy, and not the origin.
     pub is_copy: bool,
+    /// Whether its records are fetched from a source.
+    pub is_sourced: bool,
     pub(super) demoted: Option<Epoch>,
     pub snapshots: Option<Snapshots>,
     pub(super) mode: Mode,
     pub(super) map: Arc<Map>,
     pub(super) state: Mutex<State>,
     /// Notified when there may be room, or progress that somebody waits for.
-    pub changed: Condvar,
+    pub changed: Changed,
     /// `state.synced.offset`, readable without the lock.
     pub(super) synced: AtomicU64,
     /// Whether this opening's epoch record is synced. Until then nothing leaves early.
@@ -42,7 +45,7 @@ pub(crate) struct Log {
     pub(super) append_bell: Arc<Doorbell>,
     pub(super) answers: Arc<AtomicU64>,
     /// A ring in memory has no syncer.
-    pub(super) syncer_bell: Option<Arc<Doorbell>>,
+    pub syncer_bell: Option<Arc<Doorbell>>,
 }
 
 pub(crate) struct State {
@@ -67,6 +70,7 @@ pub(crate) struct State {
     /// The furthest that unsynced ops have been sent, and the note of that.
     pub(super) sent: Position,
     pub(super) witness: Option<Witness>,
+    pub(super) fetches: Vec<Weak<Fetch>>,
     pub(super) asked: Asked,
     pub stopped: Option<Stopped>,
 }

@@ -19,6 +19,7 @@ mod release;
 mod retention;
 mod role;
 mod seek;
+mod sourced;
 mod start;
 mod syncer;
 #[cfg(test)]
@@ -53,6 +54,7 @@ pub(crate) use self::release::Reach;
 pub use self::release::Release;
 use self::retention::Policy;
 pub(crate) use self::seek::Refusal;
+pub(crate) use self::sourced::{Fetch, Fetched, Ledger};
 pub(crate) use self::syncer::Syncer;
 pub(crate) use self::writer::Writer;
 use crate::consume::Fault;
@@ -81,6 +83,7 @@ pub struct Ring {
     policy: Policy,
     snapshots: Option<Snapshots>,
     mode: Mode,
+    is_sourced: bool,
     /// Where witnesses are kept, and how far the last opening's says that unsynced ops went.
     witnesses: Option<PathBuf>,
     witnessed: Option<Position>,
@@ -117,6 +120,7 @@ impl Ring {
             policy,
             snapshots,
             mode,
+            is_sourced: false,
             witnesses,
             witnessed,
         }
@@ -238,8 +242,11 @@ impl Ring {
         &mut self,
         snapshot: impl Fn() -> Result<(Seq, R), Fault> + Send + Sync + 'static,
     ) {
-        self.snapshots =
-            Some(Arc::new(move || snapshot().map(|(seq, state)| (seq, Box::new(state) as _))));
+        self.snapshots = Some(boxed_snapshots(snapshot));
+    }
+
+    pub(crate) fn set_snapshots(&mut self, snapshots: Option<Snapshots>) {
+        self.snapshots = snapshots;
     }
 
     /// The directory in which a relay that runs in `dir` keeps its copy of `producer`.
@@ -267,6 +274,12 @@ impl Ring {
     pub fn appended(&self) -> Seq {
         self.contents.head.position.seq
     }
+}
+
+pub(crate) fn boxed_snapshots<R: Read + Send + 'static>(
+    snapshot: impl Fn() -> Result<(Seq, R), Fault> + Send + Sync + 'static,
+) -> Snapshots {
+    Arc::new(move || snapshot().map(|(seq, state)| (seq, Box::new(state) as _)))
 }
 
 pub(crate) fn checked(capacity: u64) -> Result<u64, RingError> {

@@ -33,7 +33,7 @@ impl Log {
         let reached = state.index.walk(&self.map, state.index.tail, |_, _| true);
         // Damage hides the head, and must not make a consumer seem to be ahead of it.
         let seq = if reached.offset < published { Seq(u64::MAX) } else { reached.position.seq };
-        let head = Position { seq, ..reached.position };
+        let head = Position { seq, ..reached.position }.max(state.synced.position);
         History {
             birth: state.birth,
             base: state.index.base(),
@@ -45,13 +45,13 @@ impl Log {
 
     /// The position of the last record that may be sent.
     pub fn last_released(&self, reach: Reach) -> Position {
-        self.seek_within(&self.lock(), reach, |_, _| true).position
+        self.seek_seq(&self.lock(), reach, Seq(u64::MAX)).position
     }
 
     /// Where a consumer that is off the history could join it, having the ops up to `common`.
     pub fn junction(&self, common: Seq) -> Result<Position, Refusal> {
         let (state, reach) = (self.lock(), Reach { is_standby: true, is_early: false });
-        let found = self.seek_within(&state, reach, |_, to| to.position.seq <= common).position;
+        let found = self.seek_seq(&state, reach, common).position;
         match found.seq.cmp(&common) {
             Ordering::Equal => Ok(found),
             Ordering::Less => Err(Refusal::Behind),
@@ -65,6 +65,14 @@ impl Log {
     /// The last boundary, of those released to all, that `step` agrees to reach.
     fn seek(&self, state: &State, step: impl Fn(Cursor, Cursor) -> bool) -> Cursor {
         self.seek_within(state, Reach::default(), step)
+    }
+
+    /// The last released boundary that passes no op beyond `seq`, or the base.
+    fn seek_seq(&self, state: &State, reach: Reach, seq: Seq) -> Cursor {
+        if self.is_sourced {
+            return Cursor { offset: 0, position: state.sourced_at(seq) };
+        }
+        self.seek_within(state, reach, |_, to| to.position.seq <= seq)
     }
 
     fn seek_within(
@@ -85,6 +93,9 @@ impl Log {
         if position < base {
             return Err(Cause::Gap { position, base });
         }
+        if self.is_sourced {
+            return Ok(Cursor { offset: 0, position });
+        }
         let cursor = state.index.walk(&self.map, state.index.tail, |_, to| to.position <= position);
         if cursor.position == position {
             return Ok(cursor);
@@ -100,10 +111,10 @@ impl Log {
 
     /// The last boundary before op `seq + 1`, or before the group that holds it.
     fn cursor_after(&self, state: &State, seq: Seq) -> Result<Cursor, Refusal> {
-        let (base, cursor) = (state.index.base(), self.seek(state, |_, to| to.position.seq <= seq));
+        let (base, cursor) = (state.index.base(), self.seek_seq(state, Reach::default(), seq));
         if base.seq > seq {
             Err(Refusal::Halt(Cause::Gap { position: Position { seq, ..Position::START }, base }))
-        } else if self.seek(state, |_, _| true).position.seq < seq {
+        } else if self.seek_seq(state, Reach::default(), Seq(u64::MAX)).position.seq < seq {
             Err(Refusal::Behind)
         } else {
             Ok(cursor)
@@ -116,7 +127,7 @@ impl Log {
         match start {
             Start::Seq(first) if progress.received == Position::START => {
                 let seq = Seq(first.0.saturating_sub(1));
-                let last = self.seek(&self.lock(), |_, to| to.position.seq <= seq);
+                let last = self.seek_seq(&self.lock(), Reach::default(), seq);
                 Progress::at(Position { seq, ..last.position })
             }
             _ => progress,
@@ -146,8 +157,10 @@ impl Log {
                 }
                 Start::First => self.cursor_at(state, Position::START).map_err(Refusal::Halt)?,
                 Start::Earliest => self.seek(state, |_, _| false),
-                Start::Latest => self.seek(state, |_, _| true),
+                Start::Latest => self.seek_seq(state, Reach::default(), Seq(u64::MAX)),
                 Start::Seq(seq) => self.cursor_after(state, Seq(seq.0.saturating_sub(1)))?,
+                // The first fetch finds the place.
+                Start::Time(_) if self.is_sourced => Cursor::default(),
                 Start::Time(time) => self.seek(state, |from, _| {
                     state.index.appended_us(&self.map, from).is_some_and(|us| us < wall_us(time))
                 }),

@@ -3,13 +3,14 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
-use parking_lot::{Condvar, Mutex};
+use parking_lot::Mutex;
 
 use super::log::{Log, State};
 use super::release::Mode;
 use super::witness::{self, Witness};
 use super::{Ring, RingError, Syncer, Writer};
 use crate::doorbell::Doorbell;
+use crate::patience::Changed;
 use crate::time::Now;
 use crate::wire::{Asked, Epoch, Name, Opening, Position};
 
@@ -48,6 +49,7 @@ impl Ring {
             policy,
             snapshots,
             mode,
+            is_sourced,
             witnesses,
             ..
         } = self;
@@ -87,10 +89,11 @@ impl Ring {
             synced: header.synced,
             sent: head.position,
             witness,
+            fetches: Vec::new(),
             asked: Asked::default(),
             stopped: None,
         };
-        let syncer_bell = disk.is_some().then(|| Arc::new(syncer_bell));
+        let syncer_bell = (disk.is_some() || is_sourced).then(|| Arc::new(syncer_bell));
         let answers = Arc::new(AtomicU64::new(0));
         let (count, bells) = (answers.clone(), [Some(loop_bell.clone()), syncer_bell.clone()]);
         let append_bell = Doorbell::new(move || {
@@ -100,12 +103,13 @@ impl Ring {
         let log = Arc::new(Log {
             producer,
             is_copy,
+            is_sourced,
             demoted: header.demoted.filter(|&epoch| last <= epoch),
             snapshots,
             mode,
             map,
             state: Mutex::new(state),
-            changed: Condvar::new(),
+            changed: Changed::default(),
             synced: AtomicU64::new(header.synced.offset),
             has_opened: AtomicBool::new(false),
             replicated: AtomicU64::new(u64::MAX),
@@ -116,7 +120,7 @@ impl Ring {
             answers,
             syncer_bell,
         });
-        let writer = Writer::open(log.clone(), pen, head.position, opening);
+        let writer = Writer::open(log.clone(), pen, head.position, opening.filter(|_| !is_sourced));
         // So recovery stays owed until the epoch record is synced, with all that was taken back.
         log.change_registry(|state| state.registry.cap_holds(writer.position()));
         Ok((writer, disk.map(|disk| Syncer::new(log, disk, header))))

@@ -243,7 +243,7 @@ impl Writer {
             // Neither the end of a lease nor the passing of time is announced.
             let pause_ms = if is_leased { Some(1) } else { state.frees_with_time().then_some(10) };
             let recheck = pause_ms.map(|ms| Instant::now() + Duration::from_millis(ms));
-            patience.wait_at_most(recheck, &log.changed, &mut state)?;
+            patience.wait_at_most(recheck, &log.changed.threads, &mut state)?;
         }
     }
 }

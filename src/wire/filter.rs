@@ -72,15 +72,25 @@ impl Filter {
         self.slots((0..Self::SLOTS).filter(|slot| slot.checked_rem(count) == Some(index)))
     }
 
+    /// Encodes it, for a sink that stores a checkpoint in parts.
+    pub fn to_bytes(&self) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        self.put(&mut bytes);
+        bytes
+    }
+
+    /// Decodes what [`to_bytes`](Self::to_bytes) wrote, and nothing else.
+    pub fn from_bytes(mut bytes: &[u8]) -> Option<Self> {
+        Self::take(&mut bytes).ok().filter(|_| bytes.is_empty())
+    }
+
     pub(crate) fn passes_all(&self) -> bool {
         self.key_prefix.is_none() && self.headers.is_empty() && self.slots.is_none()
     }
 
     /// Whether it is short enough to send, and has a slot if it names any.
     pub(crate) fn is_usable(&self) -> bool {
-        let mut bytes = Vec::new();
-        self.put(&mut bytes);
-        bytes.len() <= Self::MAX_LEN
+        self.to_bytes().len() <= Self::MAX_LEN
             && self.slots.iter().all(|bits| bits.iter().any(|&byte| byte != 0))
     }
 

@@ -33,7 +33,7 @@ pub use name::{InvalidName, check_name};
 pub(crate) use op::put_thinned_group;
 pub use op::{Headers, Op, Ops};
 pub use position::{Epoch, Position, Progress, Seq};
-pub(crate) use position::{History, Opening};
+pub(crate) use position::{History, Opening, epoch_at};
 pub use terms::{Retention, Start};
 pub(crate) use terms::{Terms, micros, wall_us};
 

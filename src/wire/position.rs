@@ -126,3 +126,16 @@ pub(crate) struct History {
     pub openings: Vec<Opening>,
     pub head: Position,
 }
+
+impl History {
+    /// The position just after op `seq`, in the last epoch that has reached it.
+    pub fn at(&self, seq: Seq) -> Position {
+        epoch_at(self.base, &self.openings, seq)
+    }
+}
+
+/// As [`History::at`], but never below the base.
+pub(crate) fn epoch_at(base: Position, openings: &[Opening], seq: Seq) -> Position {
+    let opening = openings.iter().rfind(|opening| opening.parent.seq <= seq);
+    Position { epoch: opening.map_or(base.epoch, |opening| opening.epoch), seq }.max(base)
+}

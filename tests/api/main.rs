@@ -8,6 +8,7 @@ mod failing;
 mod file_sink;
 mod filters;
 mod forks;
+mod futures;
 mod history;
 mod link_faults;
 mod peers;

@@ -2,6 +2,7 @@
 
 mod args;
 mod console;
+mod database;
 mod inspect;
 mod lines;
 mod load;
@@ -26,6 +27,8 @@ fn main() -> ExitCode {
     let outcome = signals::watch().and_then(|()| match command {
         Command::Load(args) => load::run(&args),
         Command::Serve(args) => load::serve(&args),
+        Command::Init(args) => database::init(&args.database),
+        Command::Send(args) if args.database.is_given() => database::send(&args),
         Command::Send(args) => send::run(args),
         Command::Recv(args) => recv::run(&args),
         Command::Relay(args) => relay::run(&args),

@@ -31,20 +31,20 @@ pub fn release(args: &Send) -> Result<Release, Usage> {
 pub fn member(args: &Send) -> String {
     let mut tag = crc32fast::Hasher::new();
     tag.update(rustix::system::uname().nodename().to_bytes());
-    tag.update(std::path::absolute(&args.ring).unwrap_or_default().as_os_str().as_encoded_bytes());
+    tag.update(std::path::absolute(args.ring()).unwrap_or_default().as_os_str().as_encoded_bytes());
     let producer = &args.producer[..args.producer.floor_char_boundary(200)];
     format!("{producer}#{:08x}", tag.finalize())
 }
 
 pub fn open(node: &Node, args: &Send, console: &Console) -> anyhow::Result<Producer> {
-    if crate::inspect::rings(&args.ring) != [args.ring.clone()] {
+    if crate::inspect::rings(args.ring()) != [args.ring()] {
         bail!(Usage(format!(
             "{:?} is a relay's directory: take the producer's copy out of it with `oncewire promote`",
-            args.ring
+            args.ring()
         )));
     }
     let has_links = !args.linking.addresses.is_empty();
-    let ring = Ring::open(&args.ring, args.ring_size.unwrap_or(DEFAULT_RING_SIZE)).inspect_err(
+    let ring = Ring::open(args.ring(), args.ring_size.unwrap_or(DEFAULT_RING_SIZE)).inspect_err(
         |error| {
             if has_links && node.report_damage(error) {
                 show_events(node, console, DAMAGE_NOTICE, || false);

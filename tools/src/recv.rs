@@ -21,7 +21,9 @@ pub fn run(args: &Recv) -> anyhow::Result<()> {
     let on_fork = match args.on_fork {
         OnFork::Halt => oncewire::OnFork::Halt,
         OnFork::Continue => oncewire::OnFork::Continue,
-        OnFork::RollBack if args.out.is_some() => oncewire::OnFork::RollBack,
+        OnFork::RollBack if args.out.is_some() || args.database.is_given() => {
+            oncewire::OnFork::RollBack
+        }
         OnFork::RollBack => bail!(Usage(
             "what has gone to stdout cannot be rolled back: give --out FILE, or another --on-fork"
                 .into()
@@ -38,6 +40,10 @@ pub fn run(args: &Recv) -> anyhow::Result<()> {
     } else {
         Retention::Required
     });
+    // A database that fails is tried again for as long as it takes.
+    if args.database.is_given() {
+        return follow(&node, &args.database.consume(builder)?, &console, |_| Ok(true));
+    }
     let format = if args.label { labelled } else { plain };
     let broken = Arc::new(OnceLock::new());
     let consumer = if let Some(path) = &args.out {

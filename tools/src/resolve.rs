@@ -21,14 +21,13 @@ pub fn run(args: &Resolve) -> anyhow::Result<()> {
     let console = Console::new(args.linking.verbose);
     let node = args.linking.node("resolve", &args.consumer)?;
     console.listening(&node, &args.linking.addresses.listen);
+    let builder = node.consumer(&args.consumer).from(&args.producer);
     let consumer = match (&args.out, &args.dir) {
-        (Some(path), _) => {
-            node.consumer(&args.consumer).from(&args.producer).run(NoOps(FileSink::open(path)?))?
-        }
+        (Some(path), _) => builder.run(NoOps(Box::new(FileSink::open(path)?)))?,
         (_, Some(dir)) => {
             node.relay(&args.consumer).from(&args.producer).run(dir, DEFAULT_RING_SIZE)?
         }
-        (None, None) => unreachable!("one of the two is required"),
+        (None, None) => builder.run(NoOps(args.database.inbox()?))?,
     };
 
     let (policy, mut has_ruled, mut linked_at) =
@@ -88,9 +87,13 @@ pub fn run(args: &Resolve) -> anyhow::Result<()> {
 }
 
 /// Moves positions, durably, but takes no ops, as it does not know how `recv` writes them.
-struct NoOps(FileSink);
+struct NoOps(Box<dyn Sink>);
 
 impl Sink for NoOps {
+    fn attach(&mut self, consumer: &str) {
+        self.0.attach(consumer);
+    }
+
     fn load(&mut self) -> Result<Checkpoint, Fault> {
         self.0.load()
     }

@@ -27,3 +27,13 @@ pub fn stop() {
 pub fn should_stop() -> bool {
     STOP.load(Ordering::Relaxed)
 }
+
+/// Gives some tidying up a second, as a database may never answer, and a kill would lose nothing.
+pub fn briefly(tidy: impl FnOnce() + Send + 'static) {
+    let (done, is_done) = std::sync::mpsc::channel();
+    let _ = std::thread::Builder::new().spawn(move || {
+        tidy();
+        done.send(())
+    });
+    let _ = is_done.recv_timeout(Duration::from_secs(1));
+}

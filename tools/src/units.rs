@@ -42,6 +42,11 @@ pub fn seconds(text: &str) -> Result<Duration, String> {
         .ok_or_else(|| "write a time from 1ms to 24h, such as 3, 0.5 or 2m".into())
 }
 
+/// As [`seconds`], but it may be 0.
+pub fn retention(text: &str) -> Result<Duration, String> {
+    if text.trim().trim_end_matches('s') == "0" { Ok(Duration::ZERO) } else { seconds(text) }
+}
+
 pub fn start(text: &str) -> Result<Start, String> {
     let time = |seconds: &str| {
         SystemTime::UNIX_EPOCH.checked_add(Duration::try_from_secs_f64(seconds.parse().ok()?).ok()?)

@@ -3,10 +3,10 @@
 mod repair;
 
 use std::fmt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use clap::{Args, Parser, Subcommand, ValueEnum};
+use clap::{ArgGroup, Args, Parser, Subcommand, ValueEnum};
 use oncewire::{Node, NodeBuilder, Start};
 
 pub use self::repair::{Demote, Export, Inspect, Promote, Resolve, Verify};
@@ -30,9 +30,11 @@ pub enum Command {
     Load(Load),
     /// Be the other end for `oncewire load`
     Serve(Serve),
-    /// Send each line of a file or of stdin as an op
+    /// Make the outbox, the inbox and the other tables in a database
+    Init(Init),
+    /// Send each line of a file or of stdin as an op, or serve a database's outbox
     Send(Send),
-    /// Write each op as a line, to stdout or exactly once to a file
+    /// Write each op as a line, to stdout or exactly once to a file; or to a database's inbox
     Recv(Recv),
     /// Keep a copy of the producers in reach, and serve them onward
     Relay(Relay),
@@ -122,6 +124,25 @@ impl Linking {
     }
 }
 
+#[derive(Args)]
+#[group(id = "database", multiple = false)]
+#[command(next_help_heading = "Databases")]
+pub struct Database {
+    /// An SQLite database
+    #[arg(long, value_name = "FILE")]
+    pub sqlite: Option<PathBuf>,
+    /// A PostgreSQL database, such as postgres://USER@HOST/NAME; a password may be in PGPASSWORD
+    #[arg(long, value_name = "URL")]
+    pub postgres: Option<String>,
+}
+
+#[derive(Args)]
+#[command(group(ArgGroup::new("either").required(true).args(["sqlite", "postgres"])))]
+pub struct Init {
+    #[command(flatten)]
+    pub database: Database,
+}
+
 /// When ops leave a ring on disk.
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub enum Release {
@@ -202,13 +223,14 @@ pub struct Serve {
 }
 
 #[derive(Args)]
+#[command(group(ArgGroup::new("for_a_ring").multiple(true).conflicts_with("database").args(["ring", "ring_size", "release", "standby", "hand_back_timeout", "abandon", "resume", "no_wait", "file"])))]
 pub struct Send {
     /// The producer's name
     #[arg(long, value_name = "NAME")]
     pub producer: String,
     /// The ring's directory, which is made if it is missing
-    #[arg(long, value_name = "DIR")]
-    pub ring: PathBuf,
+    #[arg(long, value_name = "DIR", required_unless_present = "database")]
+    ring: Option<PathBuf>,
     /// The size of a new ring, which takes twice that on disk [default: 256MiB]
     #[arg(long, value_name = "SIZE", value_parser = units::size)]
     pub ring_size: Option<u64>,
@@ -239,7 +261,18 @@ pub struct Send {
     /// The lines to send [default: stdin]
     pub file: Option<PathBuf>,
     #[command(flatten)]
+    pub database: Database,
+    /// Keep an outbox's ops for at least this long, whoever has them [default: 60]
+    #[arg(long, value_name = "SECONDS", requires = "database", value_parser = units::retention)]
+    pub retain: Option<Duration>,
+    #[command(flatten)]
     pub linking: Linking,
+}
+
+impl Send {
+    pub fn ring(&self) -> &Path {
+        self.ring.as_deref().expect("a ring is required, unless a database is given")
+    }
 }
 
 #[derive(Args)]
@@ -251,10 +284,10 @@ pub struct Recv {
     #[arg(long, value_name = "PATTERN")]
     pub from: Vec<String>,
     /// Append each op to FILE exactly once, keeping the position in FILE.position
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", conflicts_with = "database")]
     pub out: Option<PathBuf>,
     /// Put the producer and the seq before each op, with a tab after each
-    #[arg(long)]
+    #[arg(long, conflicts_with = "database")]
     pub label: bool,
     /// Where to begin in a producer that is new: first, earliest, latest, a seq, or @ and a Unix time
     #[arg(long, value_name = "WHERE", default_value = "first", value_parser = units::start)]
@@ -265,6 +298,8 @@ pub struct Recv {
     /// What to do with ops that the producer's history turns out to lack
     #[arg(long, value_name = "POLICY", default_value = "halt")]
     pub on_fork: OnFork,
+    #[command(flatten)]
+    pub database: Database,
     #[command(flatten)]
     pub linking: Linking,
 }

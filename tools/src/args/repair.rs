@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::{ArgGroup, Args};
 
-use super::Linking;
+use super::{Database, Linking};
 use crate::units;
 
 #[derive(Args)]
@@ -38,7 +38,7 @@ pub struct Export {
 }
 
 #[derive(Args)]
-#[command(group(ArgGroup::new("how").required(true)), group(ArgGroup::new("sink").required(true)))]
+#[command(group(ArgGroup::new("how").required(true)), group(ArgGroup::new("sink").required(true).args(["sqlite", "postgres"])))]
 pub struct Resolve {
     /// The consumer's name, or the relay's
     #[arg(long, alias = "name", value_name = "NAME")]
@@ -61,6 +61,8 @@ pub struct Resolve {
     /// The last op that both have, or 0 for none [default: as the producer says, if it can]
     #[arg(long, value_name = "SEQ", value_parser = units::seq)]
     pub at: Option<u64>,
+    #[command(flatten)]
+    pub database: Database,
     #[command(flatten)]
     pub linking: Linking,
 }

@@ -1,5 +1,6 @@
 //! The command, as real processes on loopback.
 
+mod databases;
 mod history;
 mod kills;
 mod load;

@@ -2,56 +2,15 @@
 
 use std::fs::{self, File};
 use std::io::{Read, Seek, SeekFrom, Write};
-use std::path::PathBuf;
-use std::process::Command;
+
 use std::thread;
 use std::time::Duration;
+
+use oncewire_testkit::Volume;
 
 use crate::support::*;
 
 const CUTS: usize = 50;
-
-/// An ext4 image, unmounted when this is dropped.
-struct Volume {
-    image: PathBuf,
-    mount: PathBuf,
-}
-
-#[track_caller]
-fn run(command: &mut Command) {
-    let output = command.output().unwrap();
-    assert!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
-}
-
-impl Volume {
-    fn new(site: &Site) -> Self {
-        let volume = Self { image: site.path("image"), mount: site.path("disk") };
-        File::create(&volume.image).unwrap().set_len(64 << 20).unwrap();
-        fs::create_dir(&volume.mount).unwrap();
-        run(Command::new("mkfs.ext4").args(["-q", "-b", "4096"]).arg(&volume.image));
-        volume.mount();
-        volume
-    }
-
-    fn mount(&self) {
-        run(Command::new("mount").args(["-o", "loop"]).args([&self.image, &self.mount]));
-    }
-
-    /// The first step makes sure that it is this volume that is shut down, and not the one below.
-    fn cut_power(&self, victim: Running) {
-        run(Command::new("mountpoint").arg(&self.mount));
-        run(Command::new("xfs_io").args(["-x", "-c", "shutdown"]).arg(&self.mount));
-        drop(victim);
-        run(Command::new("umount").arg(&self.mount));
-        self.mount();
-    }
-}
-
-impl Drop for Volume {
-    fn drop(&mut self) {
-        let _ = Command::new("umount").arg("--lazy").arg(&self.mount).output();
-    }
-}
 
 /// A reboot also empties shared memory, where the ring's last epoch has its witness.
 fn forget_witness(site: &Site) {
@@ -72,8 +31,10 @@ fn forget_witness(site: &Site) {
 /// Returns how many of the cuts ended with ops being handed back.
 fn survive_cuts(release: &str) -> usize {
     let (site, mut rng) = (Site::new(), fastrand::Rng::with_seed(1));
-    let (volume, mut recv) =
-        (Volume::new(&site), site.start("recv --consumer c --label --out out --listen @"));
+    let (volume, mut recv) = (
+        Volume::new(&site.path("disk")),
+        site.start("recv --consumer c --label --out out --listen @"),
+    );
     let received = || fs::metadata(site.path("out")).map_or(0, |file| file.len());
     let (mut lines, mut hand_backs) = (Received::default(), 0);
     for life in 0..=CUTS {
@@ -112,7 +73,7 @@ fn survive_cuts(release: &str) -> usize {
         });
         eventually(|| received() >= goal);
         thread::sleep(pause);
-        volume.cut_power(send);
+        volume.cut_power(|| drop(send));
         load.join().unwrap();
         if rng.bool() {
             forget_witness(&site);

@@ -1,24 +1,14 @@
 //! Starting, watching and ending the processes of a test.
 
 use std::fs;
-use std::net::TcpListener;
+
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
-use std::sync::atomic::{AtomicU8, Ordering};
-use std::time::{Duration, Instant};
 
+pub use oncewire_testkit::eventually;
 use rustix::process::{Pid, Signal, kill_process};
 
-#[track_caller]
-pub fn eventually(mut condition: impl FnMut() -> bool) {
-    let start = Instant::now();
-    while !condition() {
-        assert!(start.elapsed() < Duration::from_secs(120), "the condition never held");
-        std::thread::sleep(Duration::from_millis(1));
-    }
-}
-
-/// A directory to run in, and an address that stays free between runs, as no other test has its host.
+/// A directory to run in, and an address that stays free between runs.
 pub struct Site {
     dir: tempfile::TempDir,
     pub address: String,
@@ -33,14 +23,7 @@ pub struct Running {
 
 impl Site {
     pub fn new() -> Self {
-        static HOSTS: AtomicU8 = AtomicU8::new(2);
-        let ([.., high, low], host) =
-            (std::process::id().to_be_bytes(), HOSTS.fetch_add(1, Ordering::Relaxed));
-        let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
-        Self {
-            dir: tempfile::tempdir().unwrap(),
-            address: format!("127.{high}.{low}.{host}:{port}"),
-        }
+        Self { dir: tempfile::tempdir().unwrap(), address: oncewire_testkit::lasting_address() }
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -64,7 +47,7 @@ impl Site {
         let [stdout, stderr] = [(); 2].map(|()| tempfile::NamedTempFile::new().unwrap());
         let mut command = Command::new(env!("CARGO_BIN_EXE_oncewire"));
         command
-            .args(args.replace('@', &self.address).split(' '))
+            .args(args.split(' ').map(|arg| if arg == "@" { &self.address } else { arg }))
             .current_dir(&self.dir)
             .stdin(Stdio::piped());
         command.stdout(stdout.reopen().unwrap()).stderr(stderr.reopen().unwrap());

@@ -330,6 +330,7 @@ impl Served {
         }
         if wants_leases {
             return_leases(links);
+            self.log.changed.notify_all();
         }
         for consumer in evicted {
             events.emit(Event::Evicted {
@@ -340,10 +341,13 @@ impl Served {
         let reason =
             stopped.filter(|reason| !matches!(reason, Stopped::Closed) && !self.has_failed)?;
         self.has_failed = true;
-        events.emit(Event::ProducerStopped {
-            producer: producer.to_string(),
-            reason: reason.clone(),
-        });
+        // A source that has merely lost its lock takes that again, so its own thread tells of a stop.
+        if !self.log.is_sourced {
+            events.emit(Event::ProducerStopped {
+                producer: producer.to_string(),
+                reason: reason.clone(),
+            });
+        }
         Some(reason)
     }
 }

@@ -10,11 +10,11 @@ use crate::node::event_loop::links::Links;
 use crate::node::host::Host;
 use crate::node::network::LinkKey;
 use crate::protocol::{Chunk, Feed, LinkError, MAX_BATCH, Outbox, sift};
-use crate::ring::{Cursor, Lease, Log, Reach, Refusal};
+use crate::ring::{Cursor, Fetch, Lease, Log, Reach, Refusal};
 use crate::wire::record::{intact_prefix, put_skip};
 use crate::wire::{
-    Asked, Cause, Ending, Epoch, Message, Name, Position, Progress, Report, Seq, Start, Subscribe,
-    Terms,
+    Asked, Cause, Clock, Ending, Epoch, Message, Name, Position, Progress, Report, Seq, Start,
+    Subscribe, Terms, wall_us,
 };
 
 /// The records of a batch: a part of a ring, or bytes made for this subscription.
@@ -71,6 +71,8 @@ pub(super) enum Stage {
     Streaming {
         is_trusted: bool,
     },
+    /// The records come from a source, one batch ahead of what is being sent.
+    Fetching(Option<Arc<Fetch>>),
 }
 
 impl Subscriber {
@@ -153,6 +155,8 @@ impl Subscriber {
                     snapshot.is_due(&self.log) && self.log.has_stored(self.awaited_revision)
                 }
                 Stage::Streaming { .. } => self.log.has_more(self.cursor, self.reach),
+                Stage::Fetching(Some(fetch)) => fetch.answer.lock().is_some(),
+                Stage::Fetching(None) => self.source_has_more(),
             }
     }
 
@@ -195,6 +199,7 @@ impl Subscriber {
             Stage::Spare(_) => Ok(None),
             Stage::Opening => self.open(Vec::new()),
             Stage::Streaming { .. } => self.stream(),
+            Stage::Fetching(_) => self.take_fetched(),
             Stage::Snapshot(snapshot) => {
                 match snapshot.next_piece(&self.log, self.feed.position(), host) {
                     Err(reason) => {
@@ -222,6 +227,9 @@ impl Subscriber {
 
     /// Adds the full clock to `records`, as the ops from here on say only what has changed.
     fn open(&mut self, mut records: Vec<u8>) -> Result<Option<(Body, Position)>, Cause> {
+        if self.log.is_sourced {
+            return Ok(self.open_source(records));
+        }
         let (clock, from, to) =
             (self.log.clock_at(self.cursor)?, self.feed.position(), self.cursor.position);
         self.stage = Stage::Streaming { is_trusted: false };
@@ -230,6 +238,48 @@ impl Subscriber {
         }
         put_skip(&mut records, &clock, from, to);
         Ok(Some((Body::Made(records), to)))
+    }
+
+    /// A source puts the full clock in every batch, so only a jump is needed first.
+    fn open_source(&mut self, mut records: Vec<u8>) -> Option<(Body, Position)> {
+        let (from, to) = (self.feed.position(), self.cursor.position);
+        self.stage = Stage::Fetching(match self.terms.start {
+            Start::Time(time) if to == Position::START => {
+                Some(self.log.fetch(to, Some(wall_us(time))))
+            }
+            _ => None,
+        });
+        (from != to).then(|| {
+            put_skip(&mut records, &Clock::default(), from, to);
+            (Body::Made(records), to)
+        })
+    }
+
+    fn source_has_more(&self) -> bool {
+        self.cursor.position < self.log.lock().synced.position
+    }
+
+    fn take_fetched(&mut self) -> Result<Option<(Body, Position)>, Cause> {
+        let from = self.cursor.position;
+        let fetched = match &self.stage {
+            Stage::Fetching(Some(fetch)) => fetch.answer.lock().take().transpose()?,
+            _ => None,
+        };
+        fetched.iter().for_each(|&(_, to)| self.cursor.position = to);
+        self.stage = Stage::Fetching(
+            self.source_has_more().then(|| self.log.fetch(self.cursor.position, None)),
+        );
+        let filter = &self.terms.filter;
+        Ok(fetched.map(|(records, to)| {
+            (
+                Body::Made(if filter.passes_all() {
+                    records
+                } else {
+                    sift(filter, &records, from)
+                }),
+                to,
+            )
+        }))
     }
 
     fn stream(&mut self) -> Result<Option<(Body, Position)>, Cause> {

@@ -1,0 +1,13 @@
+//! The outbox and the sink that `oncewire-sqlite` and `oncewire-postgres` share. Use one of those.
+//!
+//! Each of them supplies only a connection, its schema, and the few statements in which the two differ.
+
+#[doc(hidden)]
+pub mod database;
+mod outbox;
+mod pages;
+mod positions;
+mod sink;
+
+pub use outbox::Outbox;
+pub use sink::TableSink;

@@ -1,0 +1,143 @@
+//! A consumer that the application pulls from, in async code or not, instead of giving it a sink.
+
+use std::fmt;
+
+use super::{Batch, Checkpoint, Consumer, ConsumerBuilder, Fault, Group, Sink};
+use crate::error::Error;
+use crate::wire::Op;
+
+/// The application's end of a consumer, from [`ConsumerBuilder::pull`]. Dropping it stops the consumer.
+pub struct Deliveries {
+    deliveries: async_channel::Receiver<Delivery>,
+    consumer: Consumer,
+}
+
+/// Ops in causal order, with the checkpoint that they lead to.
+///
+/// Store their effects and the checkpoint in one durable transaction, and then [`commit`](Self::commit).
+/// If it is dropped instead, that counts as a failure and the ops come again. No other comes meanwhile.
+#[must_use = "its ops come again unless it is committed"]
+pub struct Delivery {
+    batches: Vec<Batch>,
+    checkpoint: Checkpoint,
+    /// Where the application's store stands now.
+    answer: crossbeam_channel::Sender<Checkpoint>,
+}
+
+/// Hands each group to the application, and waits for its word.
+struct Bridge {
+    deliveries: async_channel::Sender<Delivery>,
+    checkpoint: Checkpoint,
+}
+
+impl ConsumerBuilder {
+    /// Starts to consume from the checkpoint that the application has stored, or from the default one.
+    ///
+    /// Halts come as events of the node. Such a consumer cannot park, take a snapshot or roll back.
+    ///
+    /// # Errors
+    /// As for [`run`](Self::run), and if it is set to be inline.
+    pub fn pull(self, checkpoint: Checkpoint) -> Result<Deliveries, Error> {
+        if self.is_inline() {
+            return Err(Error::Setting(
+                "a consumer that is pulled from would hold up the loop: do not make it inline"
+                    .into(),
+            ));
+        }
+        let (sender, deliveries) = async_channel::bounded(1);
+        Ok(Deliveries {
+            deliveries,
+            consumer: self.run(Bridge { deliveries: sender, checkpoint })?,
+        })
+    }
+}
+
+impl Deliveries {
+    /// The next delivery, or `None` once the node has shut down. Dropping the future loses nothing.
+    pub async fn next(&self) -> Option<Delivery> {
+        self.deliveries.recv().await.ok()
+    }
+
+    /// As [`next`](Self::next), but blocks the thread.
+    pub fn next_blocking(&self) -> Option<Delivery> {
+        self.deliveries.recv_blocking().ok()
+    }
+
+    /// The consumer, to see how far it has got or to resolve a fork.
+    pub fn consumer(&self) -> &Consumer {
+        &self.consumer
+    }
+}
+
+impl Drop for Deliveries {
+    fn drop(&mut self) {
+        self.consumer.ask_to_stop();
+        self.deliveries.close();
+        drop(self.deliveries.try_recv());
+    }
+}
+
+impl Delivery {
+    /// Every op, in the order in which to apply them. There are none if only a position moves.
+    pub fn ops(&self) -> impl Iterator<Item = Op<'_>> {
+        self.batches.iter().flat_map(Batch::ops)
+    }
+
+    /// What to store with the effects.
+    pub fn checkpoint(&self) -> &Checkpoint {
+        &self.checkpoint
+    }
+
+    /// Says that the effects and the checkpoint are stored durably.
+    pub fn commit(self) {
+        let _ = self.answer.send(self.checkpoint);
+    }
+
+    /// Goes on from what the store turns out to hold, after a transaction whose outcome was in doubt.
+    pub fn resume_from(self, stored: Checkpoint) {
+        let _ = self.answer.send(stored);
+    }
+}
+
+impl Sink for Bridge {
+    fn load(&mut self) -> Result<Checkpoint, Fault> {
+        Ok(self.checkpoint.clone())
+    }
+
+    fn commit(&mut self, group: Group<'_>) -> Result<(), Fault> {
+        let (mut checkpoint, (answer, answered)) =
+            (self.checkpoint.clone(), crossbeam_channel::bounded(1));
+        checkpoint.apply(&group);
+        let delivery = Delivery {
+            batches: group.batches().map(Batch::share).collect(),
+            checkpoint: checkpoint.clone(),
+            answer,
+        };
+        self.deliveries
+            .send_blocking(delivery)
+            .map_err(|_| "nobody takes its deliveries any more")?;
+        self.checkpoint =
+            answered.recv().map_err(|_| "the delivery was dropped, and not committed")?;
+        if self.checkpoint == checkpoint {
+            Ok(())
+        } else {
+            Err("the application's store is elsewhere".into())
+        }
+    }
+
+    fn sync(&mut self) -> Result<(), Fault> {
+        Ok(())
+    }
+}
+
+impl fmt::Debug for Deliveries {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Deliveries").field(&self.consumer.name()).finish()
+    }
+}
+
+impl fmt::Debug for Delivery {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Delivery").field(&self.batches).finish()
+    }
+}

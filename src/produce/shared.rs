@@ -1,0 +1,90 @@
+//! A producer for many threads or tasks, with futures that need no particular runtime.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_lite::FutureExt;
+use futures_timer::Delay;
+use parking_lot::Mutex;
+
+use super::{Producer, Until};
+use crate::error::WaitError;
+use crate::ring::{AppendError, Log};
+use crate::wire::{Draft, Seq};
+
+/// How often a full ring is looked at, since room that comes with time alone wakes nobody.
+const RECHECK: Duration = Duration::from_millis(10);
+
+/// A [`Producer`] that can be cloned, from [`Producer::into_shared`].
+///
+/// Its futures never block a thread, and one that is dropped before it is ready has done nothing.
+/// They have no timeout, so use the runtime's. Ops are numbered in the order in which they are stored.
+#[derive(Clone)]
+pub struct SharedProducer {
+    producer: Arc<Mutex<Producer>>,
+    log: Arc<Log>,
+}
+
+impl SharedProducer {
+    pub(super) fn new(mut producer: Producer) -> Self {
+        producer.set_timeout(Some(Duration::ZERO));
+        Self { log: producer.writer.log.clone(), producer: Arc::new(Mutex::new(producer)) }
+    }
+
+    /// Appends one op, once there is room.
+    ///
+    /// # Errors
+    /// If the op is too large, or the producer has stopped.
+    pub async fn append<'a>(&self, op: impl Into<Draft<'a>>) -> Result<Seq, AppendError> {
+        let op = op.into();
+        self.append_group(&[op]).await
+    }
+
+    /// Appends ops as one record, once there is room, and returns the seq of the last.
+    ///
+    /// # Errors
+    /// As for [`append`](Self::append).
+    pub async fn append_group(&self, ops: &[Draft<'_>]) -> Result<Seq, AppendError> {
+        let attempt = || match ops {
+            &[op] => self.producer.lock().append(op),
+            _ => self.producer.lock().append_group(ops.iter().copied()),
+        };
+        let mut outcome = attempt();
+        while matches!(outcome, Err(AppendError::Full)) {
+            let changed = self.log.changed.tasks.listen();
+            outcome = attempt();
+            if matches!(outcome, Err(AppendError::Full)) {
+                changed.or(Delay::new(RECHECK)).await;
+            }
+        }
+        outcome
+    }
+
+    /// Waits until op `seq` has got so far at every consumer for which ops are kept, and there is one.
+    ///
+    /// # Errors
+    /// If the producer stops, or a consumer halts short of `seq`.
+    pub async fn wait(&self, seq: Seq, until: Until) -> Result<(), WaitError> {
+        loop {
+            let changed = self.log.changed.tasks.listen();
+            let outcome = self.producer.lock().wait(seq, until, Duration::ZERO);
+            match outcome {
+                Err(WaitError::TimedOut) => changed.await,
+                outcome => return outcome,
+            }
+        }
+    }
+
+    /// Lends the producer, for anything else. Its appends fail at a full ring instead of waiting, and
+    /// every clone waits for `use_it`, so that should not block.
+    pub fn with<T>(&self, use_it: impl FnOnce(&mut Producer) -> T) -> T {
+        use_it(&mut self.producer.lock())
+    }
+}
+
+impl fmt::Debug for SharedProducer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("SharedProducer").field(&self.log.producer).finish()
+    }
+}

@@ -1,0 +1,61 @@
+//! Producers whose ops come from the application's own store instead of a ring.
+
+mod builder;
+mod page;
+mod server;
+
+use std::task::Waker;
+
+pub use self::builder::{SourceBuilder, Sourced};
+pub use self::page::Page;
+use crate::consume::Fault;
+use crate::wire::Seq;
+
+/// Where a producer's ops come from when not from a ring. Run it with [`Node::source`](crate::Node::source).
+///
+/// It gives only durable ops, and always the same op for a seq. It need not store a queue: it may
+/// compute its ops from other data. Its methods are called on a thread of its own, and after any
+/// failure or panic it is closed and opened again, with pauses that grow to a second.
+pub trait Source: Send + 'static {
+    /// Takes the lock that makes this the producer's only server, or returns `None` if another has it.
+    ///
+    /// Waking `waker` has [`advance`](Self::advance) called without waiting for the next poll.
+    fn open(&mut self, producer: &str, waker: Waker) -> Result<Option<Opened>, Fault>;
+
+    /// Makes any new ops durable, with a record of the last one's seq, and returns that seq.
+    ///
+    /// It must fail if the lock has been lost. It is called again at once while the seq rises.
+    fn advance(&mut self) -> Result<Seq, Fault>;
+
+    /// Pushes the ops that follow `after`: at least one, and then for as long as `page` takes them.
+    fn read(&mut self, after: Seq, page: &mut Page<'_>) -> Result<(), Fault>;
+
+    /// Stores the node's own record of epochs and consumers, durably and in the store of the ops, so
+    /// that a restored backup is found out. Returns `false` if the store is busy for now.
+    fn save(&mut self, state: &[u8]) -> Result<bool, Fault>;
+
+    /// May drop the ops up to `freed`, which every consumer has. Returns the last op that is gone.
+    /// The default drops none.
+    fn trim(&mut self, freed: Seq) -> Result<Seq, Fault> {
+        let _ = freed;
+        Ok(Seq(0))
+    }
+
+    /// Lets go of the lock. The default does nothing.
+    fn close(&mut self) {}
+}
+
+/// What a [`Source`] holds as it is opened.
+#[derive(Clone, Debug)]
+pub struct Opened {
+    state: Vec<u8>,
+    head: Seq,
+}
+
+impl Opened {
+    /// `state` is what was last saved, or empty. `head` is the last seq that `advance` has recorded,
+    /// in this opening's store: ops beyond it, which no consumer can have had from here, are new.
+    pub fn new(state: Vec<u8>, head: Seq) -> Self {
+        Self { state, head }
+    }
+}

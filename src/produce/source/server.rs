@@ -1,0 +1,281 @@
+//! A source's thread: it opens an epoch, looks for ops, and answers the loop's fetches.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Weak};
+use std::task::{Wake, Waker};
+use std::time::{Duration, Instant};
+
+use crossbeam_utils::sync::{Parker, Unparker};
+use parking_lot::Mutex;
+
+use super::{Opened, Page, Source};
+use crate::consume::{Fault, guarded};
+use crate::doorbell::Doorbell;
+use crate::event::Event;
+use crate::node::Membership;
+use crate::protocol::Backoff;
+use crate::ring::{Fetch, Fetched, Ledger, Log, Ring, Snapshots, Stopped};
+use crate::time::Now;
+use crate::wire::record::put_skip;
+use crate::wire::{Cause, Clock, History, Name, Position, Seq};
+
+/// How often consumers' progress is saved, and the source is trimmed.
+const UPKEEP_GAP: Duration = Duration::from_secs(1);
+const BUSY_PAUSE: Duration = Duration::from_millis(10);
+
+pub(super) struct Settings {
+    pub expected: Vec<String>,
+    pub forgotten: Vec<String>,
+    pub snapshots: Option<Snapshots>,
+    pub poll: Duration,
+}
+
+/// What the thread shares with the application's handle, and with the source's waker.
+pub(super) struct Shared {
+    pub name: Name,
+    /// Present while the source is served from here.
+    pub log: Mutex<Option<Arc<Log>>>,
+    pub is_closing: AtomicBool,
+    is_woken: AtomicBool,
+    pub unparker: Unparker,
+}
+
+impl Wake for Shared {
+    fn wake(self: Arc<Self>) {
+        self.is_woken.store(true, Ordering::Release);
+        self.unparker.unpark();
+    }
+}
+
+pub(super) struct Server {
+    pub shared: Arc<Shared>,
+    source: Box<dyn Source>,
+    settings: Settings,
+    membership: Membership,
+    parker: Parker,
+    /// What was last saved, and the revision of the registry in it.
+    saved: (Ledger, u64),
+}
+
+/// Why the source is no longer served, if not for a failure.
+enum Ended {
+    Locked,
+    Closed,
+    Superseded(Stopped),
+}
+
+impl Server {
+    pub fn new(
+        name: Name,
+        source: Box<dyn Source>,
+        settings: Settings,
+        membership: Membership,
+    ) -> Self {
+        let (parker, (log, is_closing, is_woken)) = (Parker::new(), Default::default());
+        let shared = Arc::new(Shared {
+            name,
+            log,
+            is_closing,
+            is_woken,
+            unparker: parker.unparker().clone(),
+        });
+        Self { shared, source, settings, membership, parker, saved: Default::default() }
+    }
+
+    pub fn run(mut self) {
+        let (mut backoff, mut rng, mut told) = (Backoff::default(), self.membership.rng(), None);
+        let (producer, events) = (self.shared.name.to_string(), self.membership.events().clone());
+        while !self.is_closing() {
+            let began = Instant::now();
+            let outcome = guarded(|| self.open_and_serve());
+            if let Some(log) = self.shared.log.lock().take() {
+                self.membership.remove_producer(&log);
+                told = None;
+            }
+            let _ = guarded(|| {
+                self.source.close();
+                Ok(())
+            });
+            if began.elapsed() > UPKEEP_GAP {
+                backoff = Backoff::default();
+            }
+            let (reason, pause) = match outcome {
+                Ok(Ended::Closed) => return,
+                Ok(Ended::Superseded(reason)) => {
+                    return events.emit(Event::ProducerStopped { producer, reason });
+                }
+                Ok(Ended::Locked) => ("another node holds its lock".into(), self.settings.poll),
+                Err(fault) => (fault, backoff.fail(&mut rng)),
+            };
+            if told.replace(reason.clone()).as_ref() != Some(&reason) {
+                events.emit(Event::SourceDown { producer: producer.clone(), reason });
+            }
+            let until = Instant::now() + pause;
+            while Instant::now() < until && !self.shared.is_closing.load(Ordering::Acquire) {
+                self.parker.park_deadline(until);
+            }
+        }
+    }
+
+    fn is_closing(&self) -> bool {
+        self.shared.is_closing.load(Ordering::Acquire) || self.membership.is_closed()
+    }
+
+    fn open_and_serve(&mut self) -> Result<Ended, Fault> {
+        let waker = Waker::from(self.shared.clone());
+        let Some(opened) = self.source.open(&self.shared.name, waker)? else {
+            return Ok(Ended::Locked);
+        };
+        let (log, bell) = self.open_epoch(opened)?;
+        self.membership.add_source(&log)?;
+        *self.shared.log.lock() = Some(log.clone());
+        self.membership.events().emit(Event::SourceUp {
+            producer: self.shared.name.to_string(),
+            start: log.offer().latest,
+        });
+
+        let (mut poll_at, mut upkeep_at) = (Instant::now(), Instant::now() + UPKEEP_GAP);
+        loop {
+            bell.arm();
+            let (now, stopped) = (Instant::now(), log.lock().stopped.clone());
+            if let Some(reason @ Stopped::Superseded(_)) = stopped {
+                return self.source.advance().map(|_| Ended::Superseded(reason));
+            }
+            if stopped.is_some() || self.shared.is_closing.load(Ordering::Acquire) {
+                return self.save(&log).map(|_| Ended::Closed);
+            }
+            let revision = log.lock().registry.revision;
+            let is_saved = revision == self.saved.1 || self.save(&log)?;
+            if self.shared.is_woken.swap(false, Ordering::Acquire) || now >= poll_at {
+                poll_at = if self.advance(&log)? { now } else { now + self.settings.poll };
+            }
+            if let Some((fetches, history)) = log.take_fetches() {
+                for fetch in fetches.iter().filter_map(Weak::upgrade) {
+                    *fetch.answer.lock() = Some(self.answer(&fetch, &history)?);
+                    log.tell_loop();
+                }
+            }
+            if now >= upkeep_at {
+                self.trim(&log)?;
+                self.save(&log)?;
+                upkeep_at = now + UPKEEP_GAP;
+            }
+            self.parker.park_deadline(if is_saved {
+                poll_at.min(upkeep_at)
+            } else {
+                now + BUSY_PAUSE
+            });
+        }
+    }
+
+    /// The epoch is saved before anything can be sent in it.
+    fn open_epoch(
+        &mut self,
+        Opened { state, head }: Opened,
+    ) -> Result<(Arc<Log>, Arc<Doorbell>), Fault> {
+        let ledger = Ledger::decode(&state).ok_or(
+            "its saved state is damaged, or from a later oncewire: restore its store, or upgrade",
+        )?;
+        if !ledger.fits(head) {
+            return Err(format!(
+                "it ends at op {head}, but its saved state has later ones: restore the two together"
+            )
+            .into());
+        }
+        let mut ring = Ring::for_source(ledger, head)?;
+        self.settings.expected.iter().try_for_each(|consumer| ring.expect_consumer(consumer))?;
+        self.settings.forgotten.iter().for_each(|consumer| _ = ring.forget_consumer(consumer));
+        ring.set_snapshots(self.settings.snapshots.clone());
+        let unparker = self.parker.unparker().clone();
+        let bell = Doorbell::new(move || unparker.unpark());
+        let log = ring
+            .start(
+                self.shared.name.clone(),
+                false,
+                self.membership.bell().clone(),
+                bell,
+                Now::read(),
+            )?
+            .0
+            .log;
+        log.extend(head);
+        log.trimmed(self.source.trim(Seq(0))?.min(head));
+        if !self.save(&log)? {
+            return Err("its store is busy".into());
+        }
+        self.settings.forgotten.clear();
+        let bell = log.syncer_bell.clone().expect("a source's thread has the syncer's bell");
+        Ok((log, bell))
+    }
+
+    /// Returns whether there are new ops.
+    fn advance(&mut self, log: &Log) -> Result<bool, Fault> {
+        let old = log.lock().synced.position.seq;
+        let head = self.source.advance()?;
+        if head < old {
+            return Err(format!("it has gone back from op {old} to op {head}").into());
+        }
+        log.extend(head);
+        Ok(head > old)
+    }
+
+    fn trim(&mut self, log: &Log) -> Result<(), Fault> {
+        let head = log.lock().synced.position.seq;
+        log.trimmed(self.source.trim(log.freed())?.min(head));
+        Ok(())
+    }
+
+    /// Returns whether the store could take it.
+    fn save(&mut self, log: &Log) -> Result<bool, Fault> {
+        let current = log.ledger();
+        let is_saved = current.0 == self.saved.0 || self.source.save(&current.0.encode())?;
+        if is_saved {
+            log.stored(current.1);
+            self.saved = current;
+        }
+        Ok(is_saved)
+    }
+
+    fn answer(&mut self, fetch: &Fetch, history: &History) -> Result<Fetched, Fault> {
+        if let Some(since_us) = fetch.since_us {
+            let (mut records, start) = (Vec::new(), self.find(since_us, history)?);
+            put_skip(&mut records, &Clock::default(), fetch.after, start);
+            return Ok(Ok((records, start)));
+        }
+        if fetch.after < history.base {
+            return Ok(Err(Cause::Gap { position: fetch.after, base: history.base }));
+        }
+        self.read(history, fetch.after, history.head.seq).map(|(records, to, _)| Ok((records, to)))
+    }
+
+    /// Returns the records, the position after them, and when the first op was appended.
+    fn read(
+        &mut self,
+        history: &History,
+        after: Position,
+        limit: Seq,
+    ) -> Result<(Vec<u8>, Position, Option<u64>), Fault> {
+        let mut page = Page::new(&self.shared.name, history, after, limit);
+        if page.wants_ops() {
+            self.source.read(after.seq, &mut page)?;
+            page.first_us.ok_or_else(|| {
+                format!("it has no op {}, which it has not trimmed", after.seq.plus(1))
+            })?;
+        }
+        Ok((page.records, page.position, page.first_us))
+    }
+
+    /// The position before the first op that was appended at or after a time.
+    fn find(&mut self, since_us: u64, history: &History) -> Result<Position, Fault> {
+        let (mut low, mut high) = (history.base.seq.0, history.head.seq.0);
+        while low < high {
+            let middle = Seq(low.midpoint(high));
+            if self.read(history, history.at(middle), middle.plus(1))?.2 < Some(since_us) {
+                low = middle.0 + 1;
+            } else {
+                high = middle.0;
+            }
+        }
+        Ok(history.at(Seq(low)))
+    }
+}

@@ -1,0 +1,173 @@
+//! The adapters against their databases' own speed: `cargo bench --bench databases [-- sqlite|postgres]`.
+//!
+//! Each round makes new databases and runs every case once. A figure is the median of the rounds.
+
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::{Duration, Instant};
+
+use oncewire::{Consumer, MIB, Node, Ring, Seq, Sourced};
+use oncewire_postgres::Postgres;
+use oncewire_postgres::postgres::binary_copy::BinaryCopyInWriter;
+use oncewire_postgres::postgres::types::Type;
+use oncewire_sql::database::{Database, Mode, Role, Value};
+use oncewire_sql::{Outbox, TableSink};
+use oncewire_sqlite::Sqlite;
+use oncewire_testkit::{App, Cluster};
+
+const ROUNDS: usize = 5;
+const OPS: u64 = 1_000_000;
+const BATCH: u64 = 10_000;
+const OP: [u8; 64] = [7; 64];
+
+trait Subject: Database + Clone {
+    /// Inserts `$1` rows of payload `$2` in the outbox.
+    const FILL: &'static str;
+
+    /// The fastest way there is to add a batch of rows to the inbox.
+    fn insert(tx: &mut Self::Transaction<'_>, seqs: std::ops::Range<u64>);
+}
+
+impl Subject for Sqlite {
+    const FILL: &'static str = "WITH RECURSIVE n (i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < $1) \
+        INSERT INTO oncewire_outbox (producer, payload) SELECT 'p', $2 FROM n";
+
+    fn insert(tx: &mut Self::Transaction<'_>, seqs: std::ops::Range<u64>) {
+        let mut insert = tx
+            .prepare_cached("INSERT INTO oncewire_inbox (producer, seq, payload) VALUES (?, ?, ?)")
+            .unwrap();
+        seqs.for_each(|seq| _ = insert.execute(("p", seq as i64, &OP[..])).unwrap());
+    }
+}
+
+impl Subject for Postgres {
+    const FILL: &'static str = "INSERT INTO oncewire_outbox (producer, payload) SELECT 'p', $2 FROM generate_series(1, $1::bigint)";
+
+    fn insert(tx: &mut Self::Transaction<'_>, seqs: std::ops::Range<u64>) {
+        let rows = tx
+            .copy_in("COPY oncewire_inbox (producer, seq, payload) FROM STDIN (FORMAT binary)")
+            .unwrap();
+        let mut rows = BinaryCopyInWriter::new(rows, &[Type::TEXT, Type::INT8, Type::BYTEA]);
+        seqs.for_each(|seq| rows.write(&[&"p", &(seq as i64), &&OP[..]]).unwrap());
+        rows.finish().unwrap();
+    }
+}
+
+fn median(values: impl Iterator<Item = f64>) -> f64 {
+    let mut values = Vec::from_iter(values);
+    values.sort_by(f64::total_cmp);
+    values[values.len() / 2]
+}
+
+fn rate<T>(ops: u64, work: impl FnOnce() -> T) -> f64 {
+    let start = Instant::now();
+    let _kept = work();
+    ops as f64 / start.elapsed().as_secs_f64()
+}
+
+fn linked() -> (Node, Node) {
+    let near = Node::builder("near").listen("127.0.0.1:0").spawn().unwrap();
+    let far = Node::builder("far").connect(near.local_addrs()[0]).spawn().unwrap();
+    (near, far)
+}
+
+/// Its commits wait for no sync, where a sink syncs at least every 50 ms.
+fn own_rate<D: Subject>(database: &D) -> f64 {
+    let mut connection = database.connect(Role::Sink).unwrap();
+    rate(OPS, || {
+        for first in (0..OPS).step_by(BATCH as usize) {
+            let mut tx = D::begin(&mut connection, Mode::Write).unwrap().unwrap();
+            D::insert(&mut tx, first..first + BATCH);
+            D::commit(tx).unwrap();
+        }
+    })
+}
+
+fn sink_rate<D: Subject>(database: D) -> f64 {
+    let (near, far) = linked();
+    let mut producer = near.producer("p", Ring::memory(128 * MIB).unwrap()).unwrap();
+    (0..OPS).for_each(|_| _ = producer.append(&OP).unwrap());
+    let sink = TableSink::<D>::inbox(database).unwrap();
+    rate(OPS, || far.consumer("c").run(sink).unwrap().wait("p", Seq(OPS), Duration::MAX).unwrap())
+}
+
+fn pipe<D: Subject>((near, far): &(Node, Node), [from, to]: [D; 2]) -> (Sourced, Consumer) {
+    let source = near.source("p").run(Outbox::<D>::open(from).unwrap()).unwrap();
+    (source, far.consumer("c").run(TableSink::<D>::inbox(to).unwrap()).unwrap())
+}
+
+/// The rate at which so many waiting rows reach the inbox, and this process's peak memory meanwhile.
+fn backlog<D: Subject>(databases: [D; 2], ops: u64) -> (f64, f64) {
+    let (mut app, nodes) = (App::connect(&databases[0]).unwrap(), linked());
+    for _ in 0..ops / OPS {
+        app.transact(Mode::Durable, |run| {
+            run(D::FILL, &[Value::Int(OPS as i64), Value::Bytes(Some(&OP))])
+        })
+        .unwrap();
+    }
+    std::fs::write("/proc/self/clear_refs", "5").unwrap();
+    let rate = rate(ops, || {
+        let (source, consumer) = pipe(&nodes, databases);
+        consumer.wait("p", Seq(ops), Duration::MAX).unwrap();
+        source
+    });
+    let status = std::fs::read_to_string("/proc/self/status").unwrap();
+    let kib = status.lines().find_map(|line| {
+        line.strip_prefix("VmHWM:")?.trim().strip_suffix(" kB")?.parse::<f64>().ok()
+    });
+    (rate, kib.unwrap() / 1024.0)
+}
+
+/// From the application's commit to the sink's, in ms, with pauses between.
+fn latency<D: Subject>(databases: [D; 2]) -> f64 {
+    let (mut app, nodes) = (App::connect(&databases[0]).unwrap(), linked());
+    let (_source, consumer) = pipe(&nodes, databases);
+    median((1..=30).map(|seq| {
+        std::thread::sleep(Duration::from_millis(fastrand::u64(20..80)));
+        app.publish("p", "op");
+        let start = Instant::now();
+        consumer.wait("p", Seq(seq), Duration::MAX).unwrap();
+        start.elapsed().as_secs_f64() * 1e3
+    }))
+}
+
+fn measure<D: Subject>(name: &str, make: impl Fn() -> D) {
+    let pair = || [make(), make()];
+    let rounds = Vec::from_iter((0..ROUNDS).map(|_| {
+        let (own, sink, (piped, memory)) =
+            (own_rate(&make()), sink_rate(make()), backlog(pair(), OPS));
+        [own, sink, sink / own, piped, piped / own, memory, latency(pair())]
+    }));
+    let [own, sink, sink_ratio, piped, piped_ratio, memory, latency] =
+        std::array::from_fn(|at| median(rounds.iter().map(|round| round[at])));
+    println!("{name}: its own batched inserts {own:.0} rows/s");
+    println!("{name}: the sink {sink:.0} ops/s, ratio {sink_ratio:.2}");
+    println!(
+        "{name}: outbox to inbox {piped:.0} ops/s, ratio {piped_ratio:.2}, peak memory {memory:.0} MiB"
+    );
+    println!("{name}: commit to commit p50 {latency:.2} ms");
+    let (long, memory) = backlog(pair(), 10 * OPS);
+    println!(
+        "{name}: with ten million waiting {long:.0} ops/s, {:.2} of that with one, peak memory {memory:.0} MiB",
+        long / piped
+    );
+}
+
+fn main() {
+    let filter = std::env::args().skip(1).find(|arg| !arg.starts_with('-')).unwrap_or_default();
+    let count = AtomicU32::new(0);
+    let name = || format!("db{}", count.fetch_add(1, Ordering::Relaxed));
+    if "sqlite".contains(&filter) {
+        let dir = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+        measure("SQLite", || {
+            let path = dir.path().join(name());
+            oncewire_sqlite::init(&path).map(|()| Sqlite::from(path)).unwrap()
+        });
+    }
+    if "postgres".contains(&filter) {
+        let cluster = Cluster::start();
+        measure("PostgreSQL", || {
+            let url = cluster.database(&name());
+            oncewire_postgres::init(&url).map(|()| Postgres::from(url)).unwrap()
+        });
+    }
+}

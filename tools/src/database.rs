@@ -1,0 +1,95 @@
+//! `oncewire init`, `send` from an outbox, and the inbox as a sink, for either kind of database.
+
+use std::time::Duration;
+
+use anyhow::anyhow;
+use indicatif::HumanCount;
+use oncewire::{Consumer, ConsumerBuilder, Event, Fault, Sink};
+use oncewire_postgres::{PostgresOutbox, PostgresSink};
+use oncewire_sqlite::{SqliteOutbox, SqliteSink};
+
+use crate::args::{Database, Send};
+use crate::console::Console;
+
+use crate::signals::{self, TICK};
+
+fn failed(fault: Fault) -> anyhow::Error {
+    anyhow!(fault.to_string())
+}
+
+impl Database {
+    pub fn is_given(&self) -> bool {
+        self.sqlite.is_some() || self.postgres.is_some()
+    }
+
+    fn url(&self) -> &str {
+        self.postgres.as_deref().expect("a database has been given")
+    }
+
+    pub fn inbox(&self) -> anyhow::Result<Box<dyn Sink>> {
+        let inbox = match &self.sqlite {
+            Some(path) => SqliteSink::inbox(path).map(|sink| Box::new(sink) as _),
+            None => PostgresSink::inbox(self.url()).map(|sink| Box::new(sink) as _),
+        };
+        inbox.map_err(failed)
+    }
+
+    pub fn consume(&self, builder: ConsumerBuilder) -> anyhow::Result<Consumer> {
+        Ok(builder.run(self.inbox()?)?)
+    }
+}
+
+pub fn init(database: &Database) -> anyhow::Result<()> {
+    database
+        .sqlite
+        .as_ref()
+        .map_or_else(|| oncewire_postgres::init(database.url()), oncewire_sqlite::init)
+        .map_err(failed)
+}
+
+pub fn send(args: &Send) -> anyhow::Result<()> {
+    args.linking.addresses.require("")?;
+    oncewire::check_name(&args.producer)?;
+    let console = Console::new(args.linking.verbose);
+    // Replicas may share a host and a database, and must all be linked.
+    let producer = &args.producer[..args.producer.floor_char_boundary(200)];
+    let node = args.linking.node("send", &format!("{producer}#{:08x}", fastrand::u32(..)))?;
+    console.listening(&node, &args.linking.addresses.listen);
+    let builder = args
+        .expect
+        .iter()
+        .fold(node.source(&args.producer), |builder, name| builder.expect_consumer(name));
+    let builder = args.forget.iter().fold(builder, |builder, name| builder.forget_consumer(name));
+    let retention = args.retain.unwrap_or(Duration::from_secs(60));
+    let source = match &args.database.sqlite {
+        Some(path) => {
+            builder.run(SqliteOutbox::open(path).map_err(failed)?.retain_for(retention))?
+        }
+        None => builder.run(
+            PostgresOutbox::open(args.database.url()).map_err(failed)?.retain_for(retention),
+        )?,
+    };
+
+    let mut was_down = false;
+    while !signals::should_stop() {
+        match node.next_event(TICK) {
+            Some(Event::ProducerStopped { reason, .. }) => return Err(reason.into()),
+            Some(event @ Event::SourceUp { .. }) if !std::mem::take(&mut was_down) => {
+                console.remark(event)
+            }
+            Some(event) => {
+                was_down |= matches!(event, Event::SourceDown { .. });
+                console.event(&event);
+            }
+            None => {}
+        }
+        console.progress(|| match source.appended() {
+            Some(last) => {
+                format!("{} ops numbered; links: {}", HumanCount(last.0), node.peers().len())
+            }
+            None => "not serving".into(),
+        });
+    }
+    signals::briefly(move || source.close());
+    Ok(())
+}
