@@ -166,10 +166,12 @@ impl fmt::Display for Event {
                 write!(f, "consumer {consumer:?} cannot follow {producer:?} for now: {reason}")
             }
             Self::Failing { consumer, reason } => write!(f, "consumer {consumer:?}: {reason}"),
-            Self::Waiting { consumer, producer, seq, on_producer, on_seq } => write!(
-                f,
-                "consumer {consumer:?} holds op {seq} of {producer:?} until it has op {on_seq} of {on_producer:?}: give it a path to that producer, or retire that if it has gone for good"
-            ),
+            Self::Waiting { consumer, producer, seq, on_producer, on_seq } => {
+                write!(
+                    f,
+                    "consumer {consumer:?} holds op {seq} of {producer:?} until it has op {on_seq} of {on_producer:?}: give it a path to that producer, or retire that if it has gone for good"
+                )
+            }
             Self::Evicted { consumer, producer } => {
                 write!(f, "the full ring of {producer:?} has evicted consumer {consumer:?}")
             }

@@ -28,6 +28,7 @@ macro_rules! conformance {
             an_op_that_always_fails_is_named_while_other_producers_go_on_and_can_be_parked
             another_replica_takes_over_when_the_holder_of_the_lock_has_gone
             a_restored_database_is_a_fork_that_an_inbox_can_roll_back
+            tables_that_are_restored_under_a_running_outbox_are_a_fork_too
             ops_are_trimmed_once_they_are_durable_everywhere_and_old_enough
             a_reply_never_commits_before_its_question_though_send_and_recv_share_only_a_database
             a_late_comer_can_start_anywhere_with_a_filter_that_is_then_stored
@@ -295,6 +296,32 @@ pub fn a_restored_database_is_a_fork_that_an_inbox_can_roll_back<F: Fixture>(fix
     consumer.wait("p", Seq(4), LONG).unwrap();
     assert_eq!(far.app.inbox(), "a X Y Z");
     assert_eq!(far.app.column("SELECT payload FROM oncewire_parked ORDER BY id"), ["b", "c"]);
+}
+
+pub fn tables_that_are_restored_under_a_running_outbox_are_a_fork_too<F: Fixture>(fixture: &F) {
+    let (mut near, mut far) = pair(fixture);
+    let builder = far.node.consumer("c").on_fork(OnFork::RollBack);
+    let (_source, consumer) = (
+        near.node.source("p").run(Outbox::<F::Database>::open(near.database.clone()).unwrap()),
+        builder.run(far.inbox()).unwrap(),
+    );
+    near.app.publish("p", "a");
+    consumer.wait("p", Seq(1), LONG).unwrap();
+    near.app.execute("CREATE TABLE backup AS SELECT * FROM oncewire_producers");
+    near.app.publish("p", "b");
+    consumer.wait("p", Seq(2), LONG).unwrap();
+
+    let restore = [
+        "DELETE FROM oncewire_log WHERE last_seq > 1",
+        "UPDATE oncewire_producers SET (head, state) = (SELECT head, state FROM backup)",
+    ];
+    // In PostgreSQL this may collide with the outbox's own upkeep, which then fails and opens again.
+    near.app
+        .transact(Mode::Write, |run| restore.iter().try_for_each(|sql| run(sql, &[]).map(drop)))
+        .unwrap();
+    far.told("rolling back");
+    near.app.publish("p", "X");
+    eventually(|| far.app.inbox() == "a X");
 }
 
 pub fn ops_are_trimmed_once_they_are_durable_everywhere_and_old_enough<F: Fixture>(fixture: &F) {

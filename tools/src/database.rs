@@ -17,6 +17,11 @@ fn failed(fault: Fault) -> anyhow::Error {
     anyhow!(fault.to_string())
 }
 
+/// Replicas of a command share a database and perhaps a host, and must all be linked.
+pub fn replica(name: &str) -> String {
+    format!("{}#{:08x}", &name[..name.floor_char_boundary(200)], fastrand::u32(..))
+}
+
 impl Database {
     pub fn is_given(&self) -> bool {
         self.sqlite.is_some() || self.postgres.is_some()
@@ -51,9 +56,7 @@ pub fn send(args: &Send) -> anyhow::Result<()> {
     args.linking.addresses.require("")?;
     oncewire::check_name(&args.producer)?;
     let console = Console::new(args.linking.verbose);
-    // Replicas may share a host and a database, and must all be linked.
-    let producer = &args.producer[..args.producer.floor_char_boundary(200)];
-    let node = args.linking.node("send", &format!("{producer}#{:08x}", fastrand::u32(..)))?;
+    let node = args.linking.node("send", &replica(&args.producer))?;
     console.listening(&node, &args.linking.addresses.listen);
     let builder = args
         .expect

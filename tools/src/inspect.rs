@@ -175,9 +175,7 @@ fn describe(dir: &Path, ring: &Inspection) -> String {
 
 fn to_json(dir: &Path, ring: &Inspection) -> Value {
     let at = |Position { epoch, seq }| json!({ "term": epoch.term, "ordinal": epoch.ordinal, "seq": seq.0 });
-    let consumers = ring.consumers.iter().map(|kept| {
-json!({ "name": kept.name, "durable": at(kept.durable), "evicted": kept.evicted, "holds_tail": kept.holds_tail })
-});
+    let consumers = ring.consumers.iter().map(|kept| json!({ "name": kept.name, "durable": at(kept.durable), "evicted": kept.evicted, "holds_tail": kept.holds_tail }));
     json!({
             "dir": dir.to_string_lossy(),
             "producer": ring.producer,

@@ -29,7 +29,12 @@ pub fn run(args: &Recv) -> anyhow::Result<()> {
                 .into()
         )),
     };
-    let node = args.linking.node("recv", &args.consumer)?;
+    let member = if args.database.is_given() {
+        crate::database::replica(&args.consumer)
+    } else {
+        args.consumer.clone()
+    };
+    let node = args.linking.node("recv", &member)?;
     console.listening(&node, &args.linking.addresses.listen);
     let builder = args
         .from

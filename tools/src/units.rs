@@ -44,7 +44,11 @@ pub fn seconds(text: &str) -> Result<Duration, String> {
 
 /// As [`seconds`], but it may be 0.
 pub fn retention(text: &str) -> Result<Duration, String> {
-    if text.trim().trim_end_matches('s') == "0" { Ok(Duration::ZERO) } else { seconds(text) }
+    if text.trim().trim_end_matches('s') == "0" {
+        Ok(Duration::ZERO)
+    } else {
+        seconds(text).map_err(|_| "write a time from 0 to 24h, such as 90 or 10m".into())
+    }
 }
 
 pub fn start(text: &str) -> Result<Start, String> {

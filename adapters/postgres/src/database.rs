@@ -15,6 +15,12 @@ use postgres::{Client, GenericClient, Statement, Transaction};
 
 use crate::server::{Postgres, explain};
 
+/// Only the commits that claim to be durable wait, and those for no less than the server is set to.
+const SETTINGS: &str = "SELECT set_config('oncewire.durable', CASE current_setting('synchronous_commit') \
+    WHEN 'remote_apply' THEN 'remote_apply' ELSE 'on' END, false); SET synchronous_commit = off";
+const BE_DURABLE: &str =
+    "SELECT set_config('synchronous_commit', current_setting('oncewire.durable'), true)";
+
 /// An outbox's tables swing between empty and huge, so the planner's statistics say nothing about them.
 /// The server must also notice a holder of the lock that has vanished.
 const OUTBOX_SETTINGS: &str = "SET default_transaction_isolation = 'repeatable read'; SET enable_seqscan = off; \
@@ -114,7 +120,7 @@ impl Database for Postgres {
     fn connect(&self, role: Role) -> Result<Client, Fault> {
         let mut client = self.client()?;
         check_version(version(&mut client).map_err(explain)?, "the database")?;
-        client.batch_execute("SET synchronous_commit = off").map_err(explain)?;
+        client.batch_execute(SETTINGS).map_err(explain)?;
         if role == Role::Outbox {
             client.batch_execute(OUTBOX_SETTINGS).map_err(explain)?;
         }
@@ -146,7 +152,7 @@ impl Database for Postgres {
     fn begin(client: &mut Client, mode: Mode) -> Result<Option<Transaction<'_>>, Fault> {
         let mut tx = client.transaction().map_err(explain)?;
         if mode == Mode::Durable {
-            tx.batch_execute("SET LOCAL synchronous_commit = on").map_err(explain)?;
+            tx.batch_execute(BE_DURABLE).map_err(explain)?;
         }
         Ok(Some(tx))
     }

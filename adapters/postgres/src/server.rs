@@ -1,15 +1,17 @@
 //! How to reach a server.
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
+use std::thread;
 use std::time::Duration;
 
 use oncewire::Fault;
-use postgres::config::SslMode;
 use postgres::{Client, Config, NoTls};
 
 /// So that a server which has vanished is noticed within about a quarter of a minute.
 const SILENCE: Duration = Duration::from_secs(5);
+/// An attempt to connect cannot be cancelled, so no more are begun while about so many are under way.
+const MAX_HUNG: usize = 64;
 
 /// The way to a PostgreSQL database. A URL or a `key=value` string converts into it.
 ///
@@ -33,7 +35,22 @@ impl Postgres {
 impl<S: AsRef<str>> From<S> for Postgres {
     fn from(url: S) -> Self {
         let url = url.as_ref().to_owned();
-        Self::with(move || connect(&url))
+        let attempts = Arc::new(());
+        Self::with(move || {
+            let (config, roots) = parse(&url)?;
+            // The client's own timeout ends with the TCP connection, and a server may then say nothing.
+            let patience = 2 * config.get_connect_timeout().copied().unwrap_or(SILENCE);
+            let (attempt, (answer, answered)) = (attempts.clone(), mpsc::channel());
+            if Arc::strong_count(&attempt) <= MAX_HUNG {
+                let connect =
+                    move || drop((answer.send(connect(config, roots.as_deref())), attempt));
+                thread::Builder::new().name("oncewire-connect".into()).spawn(connect)?;
+            }
+            let client = answered
+                .recv_timeout(patience)
+                .unwrap_or_else(|_| Err("the server does not answer".into()));
+            client.map_err(|fault| format!("cannot connect to PostgreSQL: {fault}").into())
+        })
     }
 }
 
@@ -54,11 +71,14 @@ fn extract<'a>(url: &'a str, key: &str) -> (String, Option<&'a str>) {
     (format!("{}{rest}", &url[..at]).trim_end_matches(['?', '&']).into(), Some(value))
 }
 
-fn connect(url: &str) -> Result<Client, Fault> {
-    let (rest, roots) = extract(url, "sslrootcert=");
-    let rest = rest
-        .replace("sslmode=verify-full", "sslmode=require")
-        .replace("sslmode=verify-ca", "sslmode=require");
+/// Returns the settings, and the file of trusted certificates if it names one.
+fn parse(url: &str) -> Result<(Config, Option<String>), Fault> {
+    let (mut rest, roots) = extract(url, "sslrootcert=");
+    for (theirs, ours) in
+        [("verify-full", "require"), ("verify-ca", "require"), ("allow", "prefer")]
+    {
+        rest = rest.replace(&format!("sslmode={theirs}"), &format!("sslmode={ours}"));
+    }
     let mut config: Config = rest
         .parse()
         .map_err(|error| format!("{}: write postgres://USER@HOST/DATABASE", explain(error)))?;
@@ -71,29 +91,33 @@ fn connect(url: &str) -> Result<Client, Fault> {
         .tcp_user_timeout(3 * SILENCE)
         .keepalives_idle(SILENCE)
         .keepalives_interval(SILENCE);
-    let failed = |fault| format!("cannot connect to PostgreSQL: {fault}").into();
-    match (secure(&config, roots), config.get_ssl_mode()) {
-        (Err(first), SslMode::Prefer) => {
-            config.ssl_mode(SslMode::Disable).connect(NoTls).map_err(|error| {
-                let second = explain(error).to_string();
-                failed(if second == first.to_string() {
-                    second
-                } else {
-                    format!("{first}; and without TLS, {second}")
-                })
-            })
-        }
-        (client, _) => client.map_err(|fault| failed(fault.to_string())),
-    }
+    Ok((
+        config,
+        roots.map(|path| percent_encoding::percent_decode_str(path).decode_utf8_lossy().into()),
+    ))
 }
 
 #[cfg(feature = "tls")]
-fn secure(config: &Config, roots: Option<&str>) -> Result<Client, Fault> {
-    config.connect(crate::tls::connector(roots)?).map_err(explain)
+fn connect(mut config: Config, roots: Option<&str>) -> Result<Client, Fault> {
+    use postgres::config::SslMode;
+
+    match config.connect(crate::tls::connector(roots)?).map_err(explain) {
+        Err(first) if config.get_ssl_mode() == SslMode::Prefer => {
+            config.ssl_mode(SslMode::Disable).connect(NoTls).map_err(explain).map_err(|second| {
+                // Why TLS failed matters only to a server that insists on it.
+                if second.to_string().contains("encryption") {
+                    format!("{second}; and with TLS, {first}").into()
+                } else {
+                    second
+                }
+            })
+        }
+        client => client,
+    }
 }
 
 #[cfg(not(feature = "tls"))]
-fn secure(config: &Config, _: Option<&str>) -> Result<Client, Fault> {
+fn connect(config: Config, _: Option<&str>) -> Result<Client, Fault> {
     config.connect(NoTls).map_err(explain)
 }
 

@@ -148,3 +148,10 @@ fn an_error_never_shows_the_password() {
         assert!(!init(url).unwrap_err().to_string().contains("hunter2"));
     }
 }
+
+#[test]
+fn a_server_that_never_answers_is_given_up_on() {
+    let silent = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("postgres://u@{}/d?connect_timeout=1", silent.local_addr().unwrap());
+    assert!(init(url).unwrap_err().to_string().contains("does not answer"));
+}

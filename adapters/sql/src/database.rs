@@ -105,10 +105,10 @@ pub trait Database: Send + Sync + 'static {
 /// `found` is `None` if there are no tables.
 pub fn check_version(found: Option<i64>, place: &str) -> Result<(), Fault> {
     match found {
-Some(SCHEMA_VERSION) => Ok(()),
-Some(version) => Err(format!("the tables in {place} have version {version}, and this oncewire reads version {SCHEMA_VERSION}: upgrade it").into()),
-None => Err(format!("{place} has no oncewire tables: make them with `oncewire init`, or the adapter's `init`").into()),
-}
+        Some(SCHEMA_VERSION) => Ok(()),
+        Some(version) => Err(format!("the tables in {place} have version {version}, and this oncewire reads version {SCHEMA_VERSION}: upgrade it").into()),
+        None => Err(format!("{place} has no oncewire tables: make them with `oncewire init`, or the adapter's `init`").into()),
+    }
 }
 
 /// Runs `work` on a thread of its own, as a client that embeds a runtime panics on a thread of another.

@@ -22,6 +22,8 @@ const READ_LEN: i64 = 256 << 10;
 /// The most rows of the log that one call trims.
 const MAX_TRIMMED: i64 = 4096;
 
+const CHANGED: &str = "its tables have been restored, or changed by something else";
+
 /// Serves the rows that any connection commits to `oncewire_outbox` under one producer's name.
 ///
 /// Hand it to [`Node::source`](oncewire::Node::source). Every replica of a service may run one: the
@@ -79,6 +81,16 @@ fn micros(time: SystemTime) -> i64 {
     time.duration_since(UNIX_EPOCH).unwrap_or_default().as_micros() as i64
 }
 
+/// A backup may be restored under a running outbox, which must then open it afresh.
+fn check_head<D: Database>(
+    tx: &mut Tx<'_, D>,
+    producer: Value<'_>,
+    head: u64,
+) -> Result<(), Fault> {
+    let stored = tx.int("SELECT head FROM oncewire_producers WHERE producer = $1", &[producer])?;
+    if stored.unwrap_or(0) as u64 == head { Ok(()) } else { Err(CHANGED.into()) }
+}
+
 /// Numbers the next rows of a pass. Returns the new head, and the last id if there may be more.
 fn number<D: Database>(
     tx: &mut Tx<'_, D>,
@@ -119,7 +131,7 @@ fn number<D: Database>(
     if tx.execute(advance, &[producer, Value::count(head), Value::count(new_head)])? != 1
         || deleted != new_head - head
     {
-        return Err("something else has numbered its rows, or changed its tables".into());
+        return Err(CHANGED.into());
     }
     Ok((new_head, (deleted > 0 && last_id < end).then_some(last_id)))
 }
@@ -170,43 +182,47 @@ impl<D: Database> Source for Outbox<D> {
     fn read(&mut self, after: Seq, page: &mut Page<'_>) -> Result<(), Fault> {
         let (producer, mut next) = (Value::Text(&self.producer), after.0 + 1);
         self.session.transact(Mode::Read, |tx| {
-let (mut last, mut len) = (0, 0);
-let sizes = "SELECT last_seq, length(ops) + length(clock) + 20 * (last_seq - after_seq) FROM oncewire_log \
+            let (mut last, mut len) = (0, 0);
+            let sizes = "SELECT last_seq, length(ops) + length(clock) + 20 * (last_seq - after_seq) FROM oncewire_log \
                 WHERE producer = $1 AND last_seq > $2 ORDER BY last_seq LIMIT 256";
-tx.query(sizes, &[producer, Value::count(after.0)], |row| {
-len += row.int(1)?;
-if last == 0 || len <= READ_LEN {
-last = row.int(0)?;
-}
-Ok(len < READ_LEN)
-})?;
-let rows = "SELECT after_seq, numbered_us, clock, ops FROM oncewire_log \
+            tx.query(sizes, &[producer, Value::count(after.0)], |row| {
+                len += row.int(1)?;
+                if last == 0 || len <= READ_LEN {
+                    last = row.int(0)?;
+                }
+                Ok(len < READ_LEN)
+            })?;
+            let rows = "SELECT after_seq, numbered_us, clock, ops FROM oncewire_log \
                 WHERE producer = $1 AND last_seq > $2 AND last_seq <= $3 ORDER BY last_seq";
-tx.query(rows, &[producer, Value::count(after.0), Value::Int(last)], |row| {
-let (mut seq, mut clock, mut ops) = (row.int(0)? as u64, row.bytes(2)?.unwrap_or_default(), row.bytes(3)?.unwrap_or_default());
-page.appended_at(UNIX_EPOCH + Duration::from_micros(row.int(1)?.try_into()?));
-while !clock.is_empty() {
-let (producer, position) = pages::take_entry(&mut clock)?;
-page.depends_on(producer, position)?;
-}
-while !ops.is_empty() {
-let op = pages::take_op(&mut ops)?;
-seq = seq.wrapping_add(1);
-if seq > next || seq == next && !page.push(op)? {
-return Ok(false);
-}
-next += u64::from(seq == next);
-}
-Ok(true)
-})
-})
+            tx.query(rows, &[producer, Value::count(after.0), Value::Int(last)], |row| {
+                let (mut seq, mut clock, mut ops) = (row.int(0)? as u64, row.bytes(2)?.unwrap_or_default(), row.bytes(3)?.unwrap_or_default());
+                page.appended_at(UNIX_EPOCH + Duration::from_micros(row.int(1)?.try_into()?));
+                while !clock.is_empty() {
+                    let (producer, position) = pages::take_entry(&mut clock)?;
+                    page.depends_on(producer, position)?;
+                }
+                while !ops.is_empty() {
+                    let op = pages::take_op(&mut ops)?;
+                    seq = seq.wrapping_add(1);
+                    if seq > next || seq == next && !page.push(op)? {
+                        return Ok(false);
+                    }
+                    next += u64::from(seq == next);
+                }
+                Ok(true)
+            })
+        })
     }
 
     fn save(&mut self, state: &[u8]) -> Result<bool, Fault> {
         let sql = "INSERT INTO oncewire_producers (producer, head, state) VALUES ($1, 0, $2) \
             ON CONFLICT (producer) DO UPDATE SET state = excluded.state";
-        let values = [Value::Text(&self.producer), Value::bytes(state)];
-        Ok(self.session.try_transact(Mode::Durable, |tx| tx.execute(sql, &values))?.is_some())
+        let (producer, head) = (Value::Text(&self.producer), self.head);
+        let saved = self.session.try_transact(Mode::Durable, |tx| {
+            check_head(tx, producer, head)?;
+            tx.execute(sql, &[producer, Value::bytes(state)])
+        });
+        Ok(saved?.is_some())
     }
 
     fn trim(&mut self, freed: Seq) -> Result<Seq, Fault> {
@@ -215,6 +231,7 @@ Ok(true)
         let (mut base, mut goal) = (None, None);
         let sql = "SELECT after_seq, last_seq, numbered_us FROM oncewire_log WHERE producer = $1 ORDER BY last_seq LIMIT $2";
         self.session.transact(Mode::Read, |tx| {
+            check_head(tx, producer, self.head)?;
             tx.query(sql, &[producer, Value::Int(MAX_TRIMMED)], |row| {
                 base.get_or_insert(row.int(0)? as u64);
                 let is_due = row.int(1)? as u64 <= freed.0 && row.int(2)? <= cutoff;

@@ -1,6 +1,7 @@
 //! Connections, transactions and the producer's lock in SQLite.
 
 use std::fs::{File, TryLockError};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::task::Waker;
 use std::time::Duration;
@@ -35,7 +36,7 @@ pub fn init(database: impl Into<Sqlite>) -> Result<(), Fault> {
     let make = || -> Result<_, Fault> {
         let mut connection = database.open(OpenFlags::SQLITE_OPEN_CREATE)?;
         if let Some(version) = version(&connection)? {
-            check_version(Some(version), "it")?;
+            return check_version(Some(version), "it").and_then(|()| use_wal(&connection));
         }
         use_wal(&connection)?;
         let tx = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
@@ -59,6 +60,18 @@ impl Sqlite {
         connection.set_prepared_statement_cache_capacity(64);
         Ok(connection)
     }
+}
+
+/// A connection, and the file that it has open. SQLite would go on writing one that had been deleted.
+#[doc(hidden)]
+pub struct Attached {
+    connection: Connection,
+    path: PathBuf,
+    file: (u64, u64),
+}
+
+fn identity(path: &Path) -> std::io::Result<(u64, u64)> {
+    path.metadata().map(|about| (about.dev(), about.ino()))
 }
 
 fn version(connection: &Connection) -> rusqlite::Result<Option<i64>> {
@@ -107,7 +120,7 @@ impl Row for Columns<'_> {
 }
 
 impl Database for Sqlite {
-    type Connection = Connection;
+    type Connection = Attached;
     type Transaction<'a> = Transaction<'a>;
     /// The connection has one of its own.
     type Cache = ();
@@ -118,7 +131,7 @@ impl Database for Sqlite {
         iif(typeof(payload) = 'blob', payload, CAST(payload AS TEXT)) FROM oncewire_outbox \
         WHERE producer = $1 AND id > $2 AND id <= $3 ORDER BY id LIMIT $4";
 
-    fn connect(&self, role: Role) -> Result<Connection, Fault> {
+    fn connect(&self, role: Role) -> Result<Attached, Fault> {
         let place = format!("{:?}", self.0);
         if !self.0.exists() {
             return Err(format!(
@@ -127,6 +140,7 @@ impl Database for Sqlite {
             .into());
         }
         let failed = |fault: Fault| format!("cannot open {place}: {fault}");
+        let path = std::path::absolute(&self.0)?;
         let mut connection = self.open(OpenFlags::empty()).map_err(failed)?;
         check_version(version(&connection).map_err(|error| failed(error.into()))?, &place)?;
         use_wal(&connection).map_err(failed)?;
@@ -137,12 +151,12 @@ impl Database for Sqlite {
             std::thread::sleep(Duration::from_micros(150));
             tries < limit
         }))?;
-        Ok(connection)
+        Ok(Attached { connection, file: identity(&path)?, path })
     }
 
     fn lock(
         &self,
-        _: &mut Connection,
+        _: &mut Attached,
         producer: &str,
         waker: Waker,
     ) -> Result<Option<Box<dyn Send>>, Fault> {
@@ -166,7 +180,11 @@ impl Database for Sqlite {
         }
     }
 
-    fn begin(connection: &mut Connection, mode: Mode) -> Result<Option<Transaction<'_>>, Fault> {
+    fn begin(attached: &mut Attached, mode: Mode) -> Result<Option<Transaction<'_>>, Fault> {
+        let Attached { connection, path, file } = attached;
+        if identity(path).ok() != Some(*file) {
+            return Err(format!("{path:?} has been removed or replaced").into());
+        }
         let behaviour = match mode {
             Mode::Read => TransactionBehavior::Deferred,
             Mode::Write | Mode::Durable => {

@@ -55,3 +55,18 @@ fn a_file_that_is_missing_bare_or_no_database_is_named_and_left_alone() {
     assert!(refusal().contains("not a database") && init(&path).is_err());
     assert_eq!(std::fs::read_to_string(&path).unwrap(), "some notes\n".repeat(100));
 }
+
+#[test]
+fn a_database_that_is_replaced_under_a_sink_is_filled_again() {
+    let files = Files::default();
+    let (mut near, far) = (Site::new(&files, "near"), Site::new(&files, "far"));
+    let (_source, consumer) = (near.serve("p"), near.node.consumer("c").run(far.inbox()).unwrap());
+    near.app.publish("p", "a");
+    consumer.wait("p", Seq(1), LONG).unwrap();
+    ["far", "far-wal", "far-shm"]
+        .iter()
+        .for_each(|name| std::fs::remove_file(files.0.path().join(name)).unwrap());
+    let mut new = Site::new(&files, "far");
+    near.app.publish("p", "b");
+    oncewire_testkit::eventually(|| new.app.inbox() == "a b");
+}

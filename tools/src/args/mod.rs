@@ -262,8 +262,8 @@ pub struct Send {
     pub file: Option<PathBuf>,
     #[command(flatten)]
     pub database: Database,
-    /// Keep an outbox's ops for at least this long, whoever has them [default: 60]
-    #[arg(long, value_name = "SECONDS", requires = "database", value_parser = units::retention)]
+    /// Keep an outbox's ops for at least this long, whoever has them: from 0 to 24h [default: 60]
+    #[arg(long, value_name = "SECONDS", conflicts_with = "ring", value_parser = units::retention)]
     pub retain: Option<Duration>,
     #[command(flatten)]
     pub linking: Linking,
