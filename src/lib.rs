@@ -39,7 +39,7 @@ pub use event::Event;
 pub use node::{Action, Driver, Idle, Node, NodeBuilder, Peer, Side, Tls, Trust};
 pub use produce::{Producer, Recovery, SharedProducer, Until};
 pub use protocol::LinkError;
-pub use ring::{AppendError, Inspection, Registered, Release, Ring, RingError, Stopped};
+pub use ring::{AppendError, Bookmark, Inspection, Registered, Release, Ring, RingError, Stopped};
 pub use wire::{
     Cause, Dependencies, Draft, Epoch, Filter, Halt, Headers, InvalidName, MAX_RECORD, Op, Ops,
     Position, Progress, Retention, Seq, Start, check_name,

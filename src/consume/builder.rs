@@ -36,6 +36,7 @@ struct Settings {
     patterns: Vec<String>,
     terms: Terms,
     starts: BTreeMap<String, Start>,
+    resumes_from_holder: bool,
     is_inline: bool,
     workers: Option<usize>,
     window: Option<usize>,
@@ -52,6 +53,7 @@ impl ConsumerBuilder {
             patterns: Vec::new(),
             terms: Terms::default(),
             starts: BTreeMap::new(),
+            resumes_from_holder: false,
             is_inline: false,
             workers: None,
             window: None,
@@ -99,6 +101,16 @@ impl<T: 'static> ConsumerBuilder<T> {
     /// Sets where to begin in a producer for which the sink has no position: by default at op 1.
     pub fn start(mut self, start: Start) -> Self {
         self.settings.terms.start = start;
+        self
+    }
+
+    /// Where the sink has no position, goes on after the last op that the holder knows this consumer to
+    /// have durably. [`start`](Self::start) applies only if the holder knows of none.
+    ///
+    /// It is for a sink that can store nothing, and says through [`Sink::synced`] what has been dealt with.
+    /// Delivery is then at least once, as the holder may not have heard the last report.
+    pub fn resume_from_holder(mut self) -> Self {
+        self.settings.resumes_from_holder = true;
         self
     }
 
@@ -256,6 +268,7 @@ impl<T: 'static> ConsumerBuilder<T> {
             name,
             patterns,
             terms: settings.terms,
+            resumes_from_holder: settings.resumes_from_holder,
             is_relay,
             prepare,
             urgency: AtomicU8::new(schedule.urgency as u8),

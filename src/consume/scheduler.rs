@@ -27,6 +27,7 @@ pub(crate) struct Scheduler {
     pub name: Name,
     pub patterns: Patterns,
     pub terms: Terms,
+    pub resumes_from_holder: bool,
     pub is_relay: bool,
     pub(super) prepare: Option<Prepare>,
     pub(super) schedule: Mutex<Schedule>,

@@ -176,6 +176,7 @@ impl Bench {
             terms,
             is_spare: false,
             common: None,
+            resumes_from_holder: false,
         };
         self.say(&Message::Subscribe { stream: 1, subscribe });
     }

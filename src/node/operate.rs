@@ -52,6 +52,15 @@ impl Node {
         found.map(|scheduler| Consumer::new(scheduler, self.home()))
     }
 
+    /// Has all that a [peer](Self::peers) does [authorised](crate::NodeBuilder::authorise) again, after
+    /// the answers for it have changed. Its links are dropped, and whichever end dialled them redials.
+    ///
+    /// # Errors
+    /// If the node has shut down.
+    pub fn reauthorise(&self, peer: &str) -> Result<(), Error> {
+        self.membership.send(Command::Reauthorise(peer.into()))
+    }
+
     /// Replaces the certificates, for the links from now on. Those that are up stay so, unless their
     /// peers are trusted no longer.
     ///

@@ -20,9 +20,9 @@ pub use self::source::{Opened, Page, Source, SourceBuilder, Sourced};
 pub use self::wait::Until;
 use crate::causality::{DependsOn, Tracker};
 use crate::error::WaitError;
-use crate::ring::{AppendError, Registered, Stopped, Writer};
+use crate::ring::{AppendError, Bookmark, Registered, Stopped, Writer};
 use crate::wire::record::{HEADER_LEN, Kind};
-use crate::wire::{Draft, Epoch, InvalidName, Seq, encode_group, group_len};
+use crate::wire::{Draft, Epoch, InvalidName, Oversize, Seq, encode_group, group_len};
 
 /// A named sequence of ops, numbered from 1, with one writer.
 ///
@@ -246,6 +246,32 @@ impl Producer {
         timeout: Duration,
     ) -> Result<(), WaitError> {
         wait::wait(&self.writer, Some(consumers), seq, until, timeout)
+    }
+
+    /// Stores a note of where the application's input stands after the ops so far, in place of the last.
+    ///
+    /// It waits until those ops and the note are synced, so a ring never opens with a bookmark that is
+    /// ahead of its ops. A relay's copy has no bookmark.
+    ///
+    /// # Errors
+    /// If there are more than [`Bookmark::MAX_LEN`] bytes, the producer has stopped, or this thread may not wait.
+    pub fn store_bookmark(&mut self, bytes: &[u8]) -> Result<(), AppendError> {
+        Oversize::check("bookmark", bytes.len(), Bookmark::MAX_LEN)?;
+        wait::store_bookmark(&self.writer, bytes).map_err(|error| match error {
+            WaitError::Stopped(stopped) => stopped.into(),
+            _ => AppendError::WouldBlock,
+        })
+    }
+
+    /// The last bookmark that was stored, in this opening or an earlier one.
+    pub fn bookmark(&self) -> Option<Bookmark> {
+        self.writer.log.lock().bookmark.clone()
+    }
+
+    /// Says why the application is not appending what it should, for the node's
+    /// [status](crate::status::ProducerStatus::input_stall), or with `None` that all is well again.
+    pub fn set_input_stall(&self, reason: Option<&str>) {
+        self.writer.log.lock().input_stall = reason.map(|text| text.replace(char::is_control, " "));
     }
 
     /// The epoch of this opening. With a seq, it names an op in every history.

@@ -72,6 +72,21 @@ pub(super) fn wait(
     }
 }
 
+/// Syncs the ops so far, and then a header with the bookmark.
+pub(super) fn store_bookmark(writer: &Writer, bytes: &[u8]) -> Result<(), WaitError> {
+    wait(writer, None, writer.seq(), Until::Synced, Duration::MAX)?;
+    let (log, patience) = (&*writer.log, Patience::new(None));
+    let revision = log.set_bookmark(bytes, writer.seq());
+    let mut state = log.lock();
+    while log.is_on_disk() && !state.has_stored(revision) {
+        if let Some(reason) = &state.stopped {
+            return Err(reason.clone().into());
+        }
+        patience.wait(&log.changed.threads, &mut state)?;
+    }
+    Ok(())
+}
+
 /// Fails if one of them never will.
 fn all_reach<'a>(
     mut consumers: impl Iterator<Item = Option<&'a Registration>>,

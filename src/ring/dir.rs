@@ -11,7 +11,7 @@ use std::path::Path;
 
 use rustix::fs::{FallocateFlags, fallocate};
 
-use super::disk::Disk;
+use super::disk::{Disk, RingFiles};
 use super::header::{self, BadLabel, Header, RECORDS_AT};
 use super::map::Mapping;
 use super::{MAX_CAPACITY, MIN_CAPACITY, RingError};
@@ -19,19 +19,14 @@ use super::{MAX_CAPACITY, MIN_CAPACITY, RingError};
 pub(super) const MAPPED: &str = "ring.mapped";
 pub(super) const SYNCED: &str = "ring.synced";
 const MISSING: &str = "it is missing, though the ring has been used";
-const UNFINISHED: &str = "ring.new";
+pub(super) const UNFINISHED: &str = "ring.new";
 
 /// Locks the ring in `dir`, after making one of `capacity` bytes if there is none.
-pub(super) fn open(dir: &Path, capacity: u64) -> Result<(Mapping, File), RingError> {
+pub(super) fn open(dir: &Path, capacity: u64) -> Result<(Mapping, RingFiles), RingError> {
     let failed = |capacity| move |error| explain(dir, capacity, error);
     refuse_later_version(dir)?;
     crate::base::dir::create(dir).map_err(failed(capacity))?;
-    let mapped = options().create(true).open(dir.join(MAPPED)).map_err(failed(capacity))?;
-    match mapped.try_lock() {
-        Ok(()) => {}
-        Err(TryLockError::WouldBlock) => return Err(RingError::Locked(dir.into())),
-        Err(TryLockError::Error(error)) => return Err(failed(capacity)(error)),
-    }
+    let mapped = lock(dir)?;
 
     let path = dir.join(SYNCED);
     let unreadable = |reason| RingError::Unreadable { path: path.clone(), reason };
@@ -52,7 +47,19 @@ pub(super) fn open(dir: &Path, capacity: u64) -> Result<(Mapping, File), RingErr
     // A copy of the directory may have holes, which a full disk would turn into SIGBUS.
     allocate(&synced, RECORDS_AT + capacity).map_err(failed(capacity))?;
     allocate(&mapped, capacity).map_err(failed(capacity))?;
-    Ok((Mapping::file(mapped, capacity as usize).map_err(failed(capacity))?, synced))
+    let files = RingFiles::new(dir, synced, capacity).map_err(failed(capacity))?;
+    Ok((Mapping::file(mapped, capacity as usize).map_err(failed(capacity))?, files))
+}
+
+/// Opens or makes the mapped file, which carries the ring's lock.
+pub(super) fn lock(dir: &Path) -> Result<File, RingError> {
+    let failed = |error| explain(dir, 0, error);
+    let mapped = options().create(true).open(dir.join(MAPPED)).map_err(failed)?;
+    match mapped.try_lock() {
+        Ok(()) => Ok(mapped),
+        Err(TryLockError::WouldBlock) => Err(RingError::Locked(dir.into())),
+        Err(TryLockError::Error(error)) => Err(failed(error)),
+    }
 }
 
 /// Comes before anything is made or locked, as a later version may use other files.
@@ -103,11 +110,18 @@ pub(super) fn read_capacity(dir: &Path, synced: &File) -> Result<u64, RingError>
 }
 
 pub(super) fn read_header(dir: &Path, disk: &dyn Disk) -> Result<Header, RingError> {
-    let header = Header::read(disk).map_err(|error| explain(dir, 0, error))?;
-    header.filter(Header::is_plausible).ok_or_else(|| RingError::Unreadable {
-        path: dir.join(SYNCED),
-        reason: "both of its headers are damaged",
-    })
+    let unreadable = |reason| RingError::Unreadable { path: dir.join(SYNCED), reason };
+    let slots = Header::read_slots(disk).map_err(|error| explain(dir, 0, error))?;
+    let has_both = slots.iter().all(Option::is_some);
+    let header = slots.into_iter().flatten().max_by_key(|header| header.generation);
+    let header = header.filter(Header::is_plausible);
+    let header = header.ok_or_else(|| unreadable("both of its headers are damaged"))?;
+    // The header that is left may be the older, and its tail long overwritten. Any record below its
+    // synced mark would show that, but it vouches for none.
+    if !has_both && !header.is_mirrored && header.tail.offset > 0 && header.tail == header.synced {
+        return Err(unreadable("one of its headers is damaged, and the other may be out of date"));
+    }
+    Ok(header)
 }
 
 fn create(dir: &Path, mapped: &File, capacity: u64) -> io::Result<()> {
@@ -127,13 +141,13 @@ fn create(dir: &Path, mapped: &File, capacity: u64) -> io::Result<()> {
     File::open(dir)?.sync_all()
 }
 
-fn options() -> OpenOptions {
+pub(super) fn options() -> OpenOptions {
     let mut options = File::options();
     options.read(true).write(true);
     options
 }
 
-fn allocate(file: &File, len: u64) -> io::Result<()> {
+pub(super) fn allocate(file: &File, len: u64) -> io::Result<()> {
     Ok(fallocate(file, FallocateFlags::empty(), 0, len)?)
 }
 

@@ -37,7 +37,7 @@ pub enum RingError {
     },
     /// A file of the ring is missing, cut short, or not a ring's at all.
     #[error(
-        "{path:?} is not a usable ring file: {reason}. Restore the ring's directory, or choose an empty one"
+        "{path:?} is not a usable ring file: {reason}. Rebuild it with `oncewire mend`, restore the ring's directory, or choose an empty one"
     )]
     #[non_exhaustive]
     Unreadable {
@@ -55,7 +55,7 @@ pub enum RingError {
         /// Its version.
         version: u32,
     },
-    /// Ops that had been synced fail their checksums.
+    /// Ops that had been synced fail their checksums, in both of the ring's files.
     #[error(
         "damage in the ring in {dir:?}: synced ops {first} to {last} cannot be read. Restore the directory from a backup, or promote a relay's copy"
     )]
@@ -149,7 +149,7 @@ pub enum AppendError {
     #[error("a {part} of {len} bytes is over the limit of {limit} bytes: {}", way_out(part, *limit))]
     #[non_exhaustive]
     TooLarge {
-        /// What is too large: a record, a clock, a key, a header name or a set of headers.
+        /// What is too large: a record, a clock, a key, a header name, a set of headers or a bookmark.
         part: &'static str,
         /// Its length, as far as it was counted.
         len: usize,
@@ -173,6 +173,7 @@ fn way_out(part: &str, limit: usize) -> &'static str {
         "record" | "job" => "split it",
         "record with its clock" => "use a larger ring",
         "clock" => "retire producers that have gone for good, or depend on fewer consumers",
+        "bookmark" => "store less",
         _ => "move the bytes to the payload",
     }
 }

@@ -1,10 +1,12 @@
 //! What a ring stores besides records, and where in its synced file.
 //!
 //! The file holds a label that never changes, two slots for the header, and then the records. A
-//! header goes to the slot that does not hold the latest, so a torn write spoils neither.
+//! header goes to one slot and is synced, so a torn write leaves the header before in the other. It
+//! is then mirrored in that other slot, so damage to either loses nothing.
 
 use std::io;
 
+use super::Bookmark;
 use super::disk::Disk;
 use super::index::Cursor;
 use super::registry::{MAX_CONSUMERS, Stored};
@@ -12,12 +14,13 @@ use crate::wire::{
     Clock, Epoch, Field, MAX_CLOCK, Malformed, Name, Position, fields, seal, unseal,
 };
 
-const MAGIC: &[u8; 8] = b"oncering";
+pub(super) const MAGIC: &[u8; 8] = b"oncering";
 pub(super) const VERSION: u32 = 1;
 
 const LABEL_LEN: u64 = 4096;
 const SLOT_LEN: u64 = 1152 << 10;
-const _: () = assert!(SLOT_LEN as usize >= 1024 + MAX_CLOCK + MAX_CONSUMERS * (256 + 45));
+const _: () =
+    assert!(SLOT_LEN as usize >= 1024 + Bookmark::MAX_LEN + MAX_CLOCK + MAX_CONSUMERS * (256 + 45));
 
 /// Where the records begin.
 pub(super) const RECORDS_AT: u64 = LABEL_LEN + 2 * SLOT_LEN;
@@ -67,6 +70,9 @@ pub(super) struct Header {
     /// Everything below was synced before this header was written.
     pub synced: Cursor,
     pub consumers: Vec<Stored>,
+    /// Whether its writer mirrors headers. The first release did not.
+    pub is_mirrored: bool,
+    pub bookmark: Option<Bookmark>,
 }
 fields!(Header {
     generation,
@@ -80,23 +86,23 @@ fields!(Header {
     tail_clock,
     synced,
     consumers
-});
+} added { is_mirrored, bookmark });
 
 impl Header {
     /// The latest intact header.
     pub fn read(disk: &dyn Disk) -> io::Result<Option<Self>> {
-        let mut latest = None::<Self>;
-        for at in [LABEL_LEN, LABEL_LEN + SLOT_LEN] {
+        Ok(Self::read_slots(disk)?.into_iter().flatten().max_by_key(|header| header.generation))
+    }
+
+    /// The header in each slot, if it is intact.
+    pub fn read_slots(disk: &dyn Disk) -> io::Result<[Option<Self>; 2]> {
+        let read = |at| {
             let mut len = [0; 4];
             disk.read_at(&mut len, at)?;
             let mut slot = vec![0; SLOT_LEN.min(8 + u64::from(u32::from_le_bytes(len))) as usize];
-            disk.read_at(&mut slot, at)?;
-            latest = latest
-                .into_iter()
-                .chain(unseal(&mut &slot[..]).ok())
-                .max_by_key(|header| header.generation);
-        }
-        Ok(latest)
+            disk.read_at(&mut slot, at).map(|()| unseal(&mut &slot[..]).ok())
+        };
+        Ok([read(slot_at(0))?, read(slot_at(1))?])
     }
 
     /// Whether its numbers are in order, and far enough from overflow for any ring's lifetime.
@@ -108,8 +114,23 @@ impl Header {
 
     /// The previous generation must have been synced.
     pub fn write(&self, disk: &dyn Disk) -> io::Result<()> {
-        let mut slot = Vec::new();
-        seal(self, &mut slot);
-        disk.write_at(&slot, LABEL_LEN + self.generation % 2 * SLOT_LEN)
+        disk.write_at(&self.sealed(), slot_at(self.generation))
     }
+
+    /// Copies it over the previous generation, once it has been synced and before it is acted on.
+    pub fn mirror(&self, disk: &dyn Disk) -> io::Result<()> {
+        let sealed = self.sealed();
+        disk.back_up_header(&sealed);
+        disk.write_at(&sealed, slot_at(self.generation + 1))
+    }
+
+    fn sealed(&self) -> Vec<u8> {
+        let mut sealed = Vec::new();
+        seal(self, &mut sealed);
+        sealed
+    }
+}
+
+fn slot_at(generation: u64) -> u64 {
+    LABEL_LEN + generation % 2 * SLOT_LEN
 }

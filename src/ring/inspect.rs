@@ -40,8 +40,10 @@ pub struct Inspection {
     pub consumers: Vec<Registered>,
     /// Where a later origin has been met.
     pub superseded: Option<Position>,
-    /// The synced ops that cannot be read.
+    /// The synced ops that cannot be read from either file.
     pub damage: Option<RangeInclusive<Seq>>,
+    /// The first synced op that only `ring.mapped` has intact. Opening the ring mends that.
+    pub mendable: Option<Seq>,
 }
 
 impl Ring {
@@ -93,9 +95,26 @@ fn read(dir: &Path, visit: &mut Visit<'_>) -> Result<Inspection, RingError> {
             (header.producer.as_deref(), Contents::empty(&header, capacity));
         let mut visit =
             |_, records: &[u8], from| visit(producer.unwrap_or_default(), records, from);
-        contents.scan_file(&synced, RECORDS_AT, capacity as usize, &mut visit).map_err(failed)?;
+        let mut mendable = None;
+        loop {
+            contents
+                .scan_file(&synced, RECORDS_AT, capacity as usize, &mut visit)
+                .map_err(failed)?;
+            let (Some((first, _)), Some(mapped)) = (contents.damage(&header), &mapped) else {
+                break;
+            };
+            let before = contents.head;
+            contents.limit = header.synced.position;
+            contents.scan_file(mapped, 0, capacity as usize, &mut visit).map_err(failed)?;
+            contents.limit = Position::END;
+            if contents.head == before {
+                break;
+            }
+            mendable.get_or_insert(first);
+        }
         let (damage, synced_to) = (contents.damage(&header), contents.head.position);
-        if damage.is_some() && dir::read_header(dir, &synced)?.tail != header.tail {
+        let is_flawed = damage.is_some() || mendable.is_some();
+        if is_flawed && dir::read_header(dir, &synced)?.tail != header.tail {
             continue;
         }
         if let Some(mapped) = &mapped {
@@ -114,6 +133,7 @@ fn read(dir: &Path, visit: &mut Visit<'_>) -> Result<Inspection, RingError> {
                 .describe(contents.head.position.seq),
             superseded: header.superseded,
             damage: damage.map(|(first, last)| first..=last),
+            mendable,
         });
     }
     Err(RingError::Locked(dir.into()))

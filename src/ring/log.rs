@@ -11,10 +11,10 @@ use super::registry::{Registration, Registry};
 use super::release::{Mode, Reach};
 use super::retention::Policy;
 use super::witness::Witness;
-use super::{Fetch, Snapshots, Stopped};
+use super::{Bookmark, Fetch, Snapshots, Stopped};
 use crate::base::doorbell::Doorbell;
 use crate::base::patience::Changed;
-use crate::wire::{Asked, Cause, Epoch, Heirs, Name, Offer, Opening, Position, Report};
+use crate::wire::{Asked, Cause, Epoch, Heirs, Name, Offer, Opening, Position, Report, Seq};
 
 pub(crate) struct Log {
     pub producer: Name,
@@ -73,9 +73,17 @@ pub(crate) struct State {
     pub(super) fetches: Vec<Weak<Fetch>>,
     pub(super) asked: Asked,
     pub stopped: Option<Stopped>,
+    pub bookmark: Option<Bookmark>,
+    /// Why the application is not appending, in its own words.
+    pub input_stall: Option<String>,
 }
 
 impl State {
+    /// Whether a synced header has this revision of the registry.
+    pub fn has_stored(&self, revision: u64) -> bool {
+        self.stored_revision >= revision
+    }
+
     /// The first position that the ring has in its latest epoch.
     pub(super) fn latest(&self) -> Position {
         self.openings.last().map_or(self.index.base(), |opening| opening.start())
@@ -129,8 +137,18 @@ impl Log {
         }
     }
 
+    /// Has the syncer store a bookmark at `seq`, which must be synced. Returns the revision to wait for.
+    pub fn set_bookmark(&self, bytes: &[u8], seq: Seq) -> u64 {
+        self.change_registry(|state| {
+            let epoch = state.latest().epoch;
+            state.bookmark = Some(Bookmark { bytes: bytes.into(), seq, last: seq, epoch });
+            state.registry.revision += 1;
+            state.registry.revision
+        })
+    }
+
     pub fn has_stored(&self, revision: u64) -> bool {
-        !self.is_on_disk() || self.lock().stored_revision >= revision
+        !self.is_on_disk() || self.lock().has_stored(revision)
     }
 
     pub fn report(&self, consumer: &Name, report: Report) {

@@ -3,6 +3,7 @@
 //! Records lie in wire form between a tail and a head. Offsets only rise, records never wrap, and
 //! the head is never stored: `docs/architecture.md` has the argument for surviving a crash.
 
+mod bookmark;
 mod copier;
 mod dir;
 mod disk;
@@ -13,6 +14,7 @@ mod index;
 mod inspect;
 mod log;
 mod map;
+mod mend;
 mod recovery;
 mod registered;
 mod registry;
@@ -36,6 +38,7 @@ use std::time::Duration;
 
 use xxhash_rust::xxh3::xxh3_128;
 
+pub use self::bookmark::Bookmark;
 pub(crate) use self::copier::Copier;
 use self::disk::Disk;
 pub use self::error::{AppendError, RingError, Stopped};
@@ -110,36 +113,40 @@ impl Ring {
     }
 
     fn new(mut mapping: Mapping, contents: Contents, header: Header) -> Self {
-        let (dir, disk, policy, snapshots, mode, witnesses, witnessed) = Default::default();
-        let (registry, capacity) =
-            (Registry::from_stored(&header.consumers), mapping.bytes_mut().len() as u64);
         Self {
-            dir,
+            dir: PathBuf::new(),
+            capacity: mapping.bytes_mut().len() as u64,
             mapping,
-            disk,
+            disk: None,
+            registry: Registry::from_stored(&header.consumers),
             header,
             contents,
-            registry,
-            capacity,
-            policy,
-            snapshots,
-            mode,
+            policy: Policy::default(),
+            snapshots: None,
+            mode: Mode::default(),
             is_sourced: false,
-            witnesses,
-            witnessed,
+            witnesses: None,
+            witnessed: None,
         }
     }
 
     /// Opens and recovers the ring in `dir`, or makes one of `capacity` bytes there.
     ///
-    /// A ring keeps the capacity that it was made with, and takes twice that on disk.
+    /// A ring keeps the capacity that it was made with, and takes twice that on disk. Records that are
+    /// damaged in one of its two files are mended from the other: see [`repairs`](Self::repairs).
     ///
     /// # Errors
     /// If the ring is open elsewhere, the disk lacks space, what was synced is damaged, or it is
     /// of a later version.
     pub fn open(dir: impl AsRef<Path>, capacity: u64) -> Result<Self, RingError> {
-        let (mapping, synced) = dir::open(dir.as_ref(), checked(capacity)?)?;
-        Self::recover(dir.as_ref(), mapping, Box::new(synced), witness::system_dir())
+        let dir = dir.as_ref();
+        let (mapping, files) = dir::open(dir, checked(capacity)?)?;
+        let ring = Self::recover(dir, mapping, Box::new(files), witness::system_dir())?;
+        if let Some(witnesses) = &ring.witnesses {
+            let producer = ring.producer().map_or("", |name| name);
+            witness::remove_stale(witnesses, dir, producer, ring.contents.head.position.epoch);
+        }
+        Ok(ring)
     }
 
     /// As [`open`](Self::open), but fails with [`RingError::Missing`] instead of making a ring.
@@ -171,6 +178,8 @@ impl Ring {
                 return Err(RingError::Damaged { dir: dir.into(), producer, first, last });
             }
         };
+        header.mirror(&*disk).map_err(failed)?;
+        contents.repairs.iter().for_each(|repair| tracing::warn!("the ring in {dir:?}: {repair}"));
         let witnessed = witnesses
             .as_ref()
             .zip(header.producer.as_ref())
@@ -278,6 +287,11 @@ impl Ring {
     /// The producer that it holds, unless it has never been used.
     pub(crate) fn producer(&self) -> Option<&Name> {
         self.header.producer.as_ref()
+    }
+
+    /// The damage that was found as it was opened, and what was done about it, as lines for a log.
+    pub fn repairs(&self) -> &[String] {
+        &self.contents.repairs
     }
 
     /// Its size in bytes.

@@ -3,12 +3,14 @@
 //! | the record at the cursor is intact in | then |
 //! | --- | --- |
 //! | the synced file | take it, and mend the mapping if that differs |
-//! | neither file, or only the mapping, below the header's synced mark | damage |
+//! | only the mapping, below the header's synced mark | take it, and mend the synced file |
+//! | neither file, below that mark | damage |
 //! | only the mapping | take it and go on there: the process died before syncing it |
 //! | neither file | this is the head: the rest was never appended, or lost with the power |
 
 use std::{io, thread};
 
+use super::dir::{MAPPED, SYNCED};
 use super::disk::Disk;
 use super::header::{Header, RECORDS_AT};
 use super::index::{Cursor, Index};
@@ -24,6 +26,8 @@ pub(super) struct Contents {
     pub head: Cursor,
     /// A scan passes no record that ends beyond this.
     pub limit: Position,
+    /// The damage that recovery has met, and what it did about it.
+    pub repairs: Vec<String>,
 }
 
 pub(super) enum Failure {
@@ -34,10 +38,16 @@ pub(super) enum Failure {
 impl Contents {
     pub fn empty(header: &Header, capacity: u64) -> Self {
         let index = Index::new(header.tail, header.tail_clock.clone(), capacity);
-        Self { index, openings: Vec::new(), head: header.tail, limit: Position::END }
+        Self {
+            index,
+            openings: Vec::new(),
+            head: header.tail,
+            limit: Position::END,
+            repairs: Vec::new(),
+        }
     }
 
-    /// Leaves every record up to `limit` in `mapped`. The synced file is only read.
+    /// Leaves every record up to `limit` in `mapped`, and those below the synced mark in the synced file too.
     pub fn recover(
         header: &Header,
         disk: &dyn Disk,
@@ -50,23 +60,65 @@ impl Contents {
         if !contents.scan_agreed(header, disk, mapped) {
             contents = empty();
         }
-        let mend = |index, records: &[u8], _| {
-            // Writing equal bytes would only give the kernel pages to write back.
-            let place = &mut mapped[index..index + records.len()];
-            if place != records {
-                place.copy_from_slice(records);
-            }
-            Ok(())
-        };
-        contents.scan_file(disk, RECORDS_AT, capacity, mend).map_err(Failure::Io)?;
+        contents.scan_synced(header, disk, mapped).map_err(Failure::Io)?;
         if let Some((first, last)) = contents.damage(header).filter(|_| limit == Position::END) {
             return Err(Failure::Damaged { first, last });
         }
         loop {
             let index = contents.head_index(capacity);
             if contents.scan(&mapped[index..], capacity - index, capacity) == 0 {
+                contents.note_broken_end(&mapped[index..]);
                 return Ok(contents);
             }
+        }
+    }
+
+    /// Moves the head through the synced file, and mends each file where only the other is intact.
+    fn scan_synced(
+        &mut self,
+        header: &Header,
+        disk: &dyn Disk,
+        mapped: &mut [u8],
+    ) -> io::Result<()> {
+        let (capacity, mut first_mended) = (mapped.len(), None);
+        loop {
+            self.scan_file(disk, RECORDS_AT, capacity, |index, records, _| {
+                // Writing equal bytes would only give the kernel pages to write back.
+                let place = &mut mapped[index..index + records.len()];
+                if place != records {
+                    place.copy_from_slice(records);
+                }
+                Ok(())
+            })?;
+            let Some((first, _)) = self.damage(header) else { break };
+            let (index, missing) =
+                (self.head_index(capacity), header.synced.offset - self.head.offset);
+            let lap_left = capacity - index;
+            let records = &mapped[index..][..missing.min(lap_left as u64) as usize];
+            let len = self.scan(records, lap_left, capacity).min(records.len());
+            if len == 0 {
+                break;
+            }
+            disk.write_at(&records[..len], RECORDS_AT + index as u64)?;
+            first_mended.get_or_insert(first);
+        }
+        let Some(first) = first_mended else { return Ok(()) };
+        self.repairs
+            .push(format!("{SYNCED} was damaged at op {first}, and has been mended from {MAPPED}"));
+        disk.sync()
+    }
+
+    /// A kill tears only the last record. So if the one after the head is intact, ops have been lost
+    /// in another way, and the mapping had their only copy.
+    fn note_broken_end(&mut self, rest: &[u8]) {
+        let broken = Position { seq: self.head.position.seq.plus(1), ..self.head.position };
+        let next =
+            Record::claimed_len(rest).and_then(|len| Record::parse(rest.get(len..)?, broken));
+        if self.limit == Position::END && next.is_some_and(|next| next.is_intact()) {
+            self.repairs.push(format!(
+                "damage or a power loss has spoilt op {}, which was not synced yet: it and the ops after it are lost",
+                broken.seq
+            ));
         }
     }
 

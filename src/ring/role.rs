@@ -45,7 +45,7 @@ impl Ring {
         self.producer().ok_or_else(|| RingError::Missing(self.dir.clone()))?;
         (self.header.is_copy, self.header.term, self.header.superseded) = (true, 0, None);
         self.header.demoted = Some(self.head().epoch);
-        self.registry = Registry::default();
+        (self.registry, self.header.bookmark) = (Registry::default(), None);
         self.store().map_err(|error| self.explain(error))
     }
 
@@ -134,7 +134,8 @@ impl Ring {
         self.header
             .write(&**disk)
             .and_then(|()| disk.sync())
-            .inspect_err(|_| self.header.generation -= 1)
+            .inspect_err(|_| self.header.generation -= 1)?;
+        self.header.mirror(&**disk)
     }
 
     fn explain(&self, error: io::Error) -> RingError {

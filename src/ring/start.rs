@@ -41,6 +41,7 @@ impl Ring {
     ) -> Result<(Writer, Option<Syncer>), RingError> {
         self.check(&producer, is_copy)?;
         let Self {
+            dir: ring_dir,
             mapping,
             disk,
             header,
@@ -65,8 +66,10 @@ impl Ring {
             registry.turn_back(head.position);
             if let Some(dir) = &witnesses {
                 witness::remove(dir, &producer, last);
-                witness =
-                    mode.is_early.then(|| Witness::create(dir, &producer, opening.epoch)).flatten();
+                witness = mode
+                    .is_early
+                    .then(|| Witness::create(dir, &producer, opening.epoch, &ring_dir))
+                    .flatten();
             }
         }
 
@@ -92,6 +95,8 @@ impl Ring {
             fetches: Vec::new(),
             asked: Asked::default(),
             stopped: None,
+            bookmark: header.bookmark.clone().map(|bookmark| bookmark.reopened(head.position)),
+            input_stall: None,
         };
         let syncer_bell = (disk.is_some() || is_sourced).then(|| Arc::new(syncer_bell));
         let answers = Arc::new(AtomicU64::new(0));

@@ -98,6 +98,7 @@ impl Syncer {
             || state.registry.revision != state.stored_revision
             || self.header.producer.is_none()
             || self.header.superseded != superseded
+            || self.header.bookmark != state.bookmark
             || self.lagging_since.is_some_and(|since| now >= since + lag);
         let header = due.then(|| Header {
             generation: self.header.generation + 1,
@@ -111,6 +112,8 @@ impl Syncer {
             tail_clock: state.index.tail_clock.clone(),
             synced: from,
             consumers: state.registry.to_stored().collect(),
+            is_mirrored: true,
+            bookmark: state.bookmark.clone(),
         });
         let header = header.map(|header| (header, state.registry.revision));
         (due || to != from).then_some(Plan { from, to, header })
@@ -169,10 +172,10 @@ impl Syncer {
             self.disk.write_at(&bytes, RECORDS_AT + offset % map.capacity())?;
             offset = end;
         }
-        if let Some((header, _)) = &plan.header {
-            header.write(&*self.disk)?;
-        }
-        self.disk.sync()
+        let Some((header, _)) = &plan.header else { return self.disk.sync() };
+        header.write(&*self.disk)?;
+        self.disk.sync()?;
+        header.mirror(&*self.disk)
     }
 
     fn step_or_sleep(&mut self, parker: &Parker) -> Result<bool, Stopped> {

@@ -13,6 +13,7 @@ pub(crate) fn describe(log: &Log, now_us: u64) -> ProducerStatus {
         (state.registry.consumers.clone(), state.registry.freed(), state.stopped.clone());
     let (synced, overwrites) =
         (if log.is_on_disk() { state.synced.position.seq.0 } else { appended }, state.overwrites());
+    let input_stall = state.input_stall.clone();
     drop(state);
     let (pinned, oldest_us) = log.backlog(freed);
     let capacity = (!log.is_sourced).then(|| log.capacity());
@@ -49,6 +50,7 @@ pub(crate) fn describe(log: &Log, now_us: u64) -> ProducerStatus {
             capacity.saturating_sub(pinned) as f64 * age / pinned.max(1) as f64
         }),
         stopped: stopped.map(|reason| reason.to_string()),
+        input_stall,
         consumers: consumers.iter().map(describe).collect(),
     }
 }

@@ -75,6 +75,8 @@ snapshots! {
         pub full_in_s: Option<f64>,
         /// Why it takes no more ops.
         pub stopped: Option<String>,
+        /// Why its application is not appending, as [told](crate::Producer::set_input_stall).
+        pub input_stall: Option<String>,
         /// The consumers that are registered here, as of their last reports.
         pub consumers: Vec<ConsumerStatus>,
     }

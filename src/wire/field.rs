@@ -116,16 +116,34 @@ pub(super) fn take_str<'a>(input: &mut &'a [u8], len: usize) -> Result<&'a str, 
     str::from_utf8(input.split_off(..len).ok_or(Malformed)?).map_err(|_| Malformed)
 }
 
+pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
+/// Takes a field that an earlier release does not write.
+pub(crate) fn take_added<T: Field + Default>(input: &mut &[u8]) -> Result<T, Malformed> {
+    if input.is_empty() { Ok(T::default()) } else { T::take(input) }
+}
+
 /// Encodes a struct as the listed fields.
+///
+/// Those after `added` came with a later release than the format, and suit only a struct that ends its
+/// message or seal. They have their defaults if the input ends before them, and are left out if all do.
 macro_rules! fields {
-    ($name:ident { $($field:tt),* $(,)? }) => {
+    ($name:ident { $($field:tt),* $(,)? } $(added { $($added:ident),* })?) => {
         impl $crate::wire::Field for $name {
             fn put(&self, out: &mut Vec<u8>) {
                 $($crate::wire::Field::put(&self.$field, out);)*
+                $(if $(!$crate::wire::is_default(&self.$added))||* {
+                    $($crate::wire::Field::put(&self.$added, out);)*
+                })?
             }
 
             fn take(input: &mut &[u8]) -> Result<Self, $crate::wire::Malformed> {
-                Ok(Self { $($field: $crate::wire::Field::take(input)?),* })
+                Ok(Self {
+                    $($field: $crate::wire::Field::take(input)?,)*
+                    $($($added: $crate::wire::take_added(input)?,)*)?
+                })
             }
         }
     };

@@ -52,6 +52,7 @@ fn subscriptions() -> impl Iterator<Item = Subscribe> {
         terms: Terms { start, retention, filter, takes_snapshots: true, siblings: 16 },
         is_spare: false,
         common: Some(Seq(6)),
+        resumes_from_holder: false,
     })
 }
 

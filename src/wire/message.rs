@@ -199,8 +199,10 @@ pub(crate) struct Subscribe {
     pub is_spare: bool,
     /// The last op that an operator says both have, should the position be off the history.
     pub common: Option<Seq>,
+    /// The consumer stores no positions, so the holder's record of its durable position stands in.
+    pub resumes_from_holder: bool,
 }
-fields!(Subscribe { producer, consumer, report, terms, is_spare, common });
+fields!(Subscribe { producer, consumer, report, terms, is_spare, common } added { resumes_from_holder });
 
 /// What a consumer tells a holder.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

@@ -24,7 +24,7 @@ pub use clock::Dependencies;
 pub(crate) use clock::{Clock, MAX_CLOCK};
 pub use draft::Draft;
 pub(crate) use draft::{Oversize, encode_group, group_len};
-pub(crate) use field::{Field, Malformed, fields, seal, tagged, unseal};
+pub(crate) use field::{Field, Malformed, fields, is_default, seal, tagged, take_added, unseal};
 pub use filter::Filter;
 pub(crate) use frame::{BatchHeader, FrameHeader, FrameKind, MAGIC};
 pub use halt::{Cause, Halt};

@@ -151,6 +151,13 @@ pub(crate) fn put_thinned_group(
 #[derive(Clone, Debug)]
 pub struct Headers<'a>(&'a [u8]);
 
+#[cfg(feature = "jobs")]
+impl<'a> Headers<'a> {
+    pub(crate) fn new(encoded: &'a [u8]) -> Self {
+        Self(encoded)
+    }
+}
+
 impl<'a> Iterator for Headers<'a> {
     type Item = (&'a str, &'a [u8]);
 

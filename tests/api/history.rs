@@ -198,6 +198,14 @@ fn damage_below_the_synced_mark_is_reported_with_its_range_at_both_ends_and_a_to
     assert_eq!(Ring::open(&dir, MIB).unwrap().appended(), Seq(100));
 
     synced.write_all_at(b"!", end_of(70) - 1).unwrap();
+    let found = Ring::inspect(&dir).unwrap();
+    assert_eq!((found.damage, found.mendable), (None, Some(Seq(70))));
+    assert!(Ring::open(&dir, MIB).unwrap().repairs()[0].contains("damaged at op 70"));
+    assert_eq!(Ring::inspect(&dir).unwrap().mendable, None);
+
+    let mapped = fs::File::options().write(true).open(dir.path().join("ring.mapped")).unwrap();
+    synced.write_all_at(b"!", end_of(70) - 1).unwrap();
+    mapped.write_all_at(b"!", end_of(70) - 1 - records_at).unwrap();
     assert_eq!(Ring::inspect(&dir).unwrap().damage, Some(Seq(70)..=Seq(100)));
     let error = Ring::open(&dir, MIB).unwrap_err();
     assert!(matches!(error, RingError::Damaged { first: Seq(70), last: Seq(100), .. }));
@@ -214,5 +222,5 @@ fn damage_below_the_synced_mark_is_reported_with_its_range_at_both_ends_and_a_to
         Ok(())
     })
     .unwrap();
-    assert_eq!(saved, payloads(100), "the mapped file has them still");
+    assert_eq!(saved, payloads(69));
 }

@@ -37,7 +37,13 @@ pub fn inspect(args: &Inspect) -> anyhow::Result<()> {
 pub fn verify(args: &Verify) -> anyhow::Result<()> {
     report(&args.dir, |dir, ring| match &ring.damage {
         Some(seqs) => format!("{dir:?}: ops {} to {} are damaged\n", seqs.start(), seqs.end()),
-        None => format!("{dir:?}: intact; {}\n", retained(ring)),
+        None => match ring.mendable {
+            Some(seq) => format!(
+                "{dir:?}: ring.synced is damaged at op {seq}, and the next opening mends it from ring.mapped; {}\n",
+                retained(ring)
+            ),
+            None => format!("{dir:?}: intact; {}\n", retained(ring)),
+        },
     })
 }
 

@@ -24,7 +24,7 @@ fn a_roll_back_that_is_cut_short_is_completed_by_the_next_opening() {
         consumer.close().unwrap();
 
         let mut sink = FileSink::open(&path).unwrap();
-        let from = sink.checkpoint.position("p");
+        let from = sink.state.checkpoint.position("p");
         let to = Position { epoch: from.epoch.next(0), seq: Seq(1) };
         let changes = Changes {
             advances: vec![Advance { producer: Name::new("p").unwrap(), track: 0, from, to }],
@@ -32,7 +32,8 @@ fn a_roll_back_that_is_cut_short_is_completed_by_the_next_opening() {
         };
         sink.begin_rollback(&Group::new(&mut [], &changes)).unwrap();
         if is_half_copied {
-            sink.file.write_all_at(b"qb\nq", 6).unwrap();
+            sink.output.file.set_len(6).unwrap();
+            sink.output.file.write_all(b"qb\nq").unwrap();
         }
         drop(sink);
 
@@ -47,19 +48,25 @@ fn a_roll_back_that_is_cut_short_is_completed_by_the_next_opening() {
 #[test]
 fn a_commit_that_claims_more_of_the_index_than_there_is_counts_as_torn() {
     let dir = tempfile::tempdir().unwrap();
-    let (path, (from, checkpoint, changes)) = (dir.path().join("out"), Default::default());
+    let (path, from) = (dir.path().join("out"), Lengths::default());
     let mut journal = Journal::beside(&path);
     fs::write(&path, "").unwrap();
     journal
-        .append(&Entry::Synced { end: from, tail_check: 0, is_closed: false, checkpoint })
+        .append(&Entry::Synced {
+            end: from,
+            tail_check: 0,
+            is_closed: false,
+            checkpoint: Checkpoint::default(),
+            lineage: Default::default(),
+        })
         .unwrap();
     journal
         .append(&Entry::Written {
             from,
             end: Lengths { output: 0, index: 1 << 40 },
             checks: (0, 0),
-            changes,
+            changes: Checkpoint::default(),
         })
         .unwrap();
-    assert_eq!(FileSink::open(&path).unwrap().end, from);
+    assert_eq!(FileSink::open(&path).unwrap().state.end, from);
 }

@@ -10,6 +10,7 @@ use redb::{Durability, ReadTransaction, ReadableTable};
 
 use super::books::{Books, DEAD, Rules};
 use super::entry::{Entry, Head};
+use super::file::StoreFile;
 use super::queue::Shared;
 use super::store::{DAMAGED, Store};
 use super::{JobError, JobId, MAX_PAYLOAD};
@@ -31,6 +32,8 @@ pub struct DeadLetter {
     pub reason: String,
     /// Its key, if it has one.
     pub key: Option<Vec<u8>>,
+    /// Its headers, as names and values.
+    pub headers: Vec<(String, Vec<u8>)>,
     /// The application's bytes.
     pub payload: Vec<u8>,
 }
@@ -46,7 +49,7 @@ impl DeadLetters {
     /// If `dir` holds no queue, or that is in use or damaged.
     pub fn open(dir: impl AsRef<Path>) -> Result<Self, JobError> {
         let dir = dir.as_ref();
-        if !Store::exists(dir) {
+        if !StoreFile::exists(dir) {
             return Err(JobError::Store(format!("there is no queue in {dir:?}: check the path")));
         }
         let store = Store::in_dir(dir).map_err(JobError::Store)?;
@@ -132,6 +135,7 @@ fn letter(row: &[u8]) -> Result<DeadLetter, Fault> {
         attempts: entry.failures,
         reason,
         key: entry.key.map(Vec::from),
+        headers: entry.headers().map(|(name, value)| (name.into(), value.into())).collect(),
         payload: entry.payload.into(),
     })
 }

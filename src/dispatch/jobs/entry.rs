@@ -4,7 +4,7 @@ use bytes::{Buf, BufMut};
 
 use super::JobId;
 use crate::wire::{Name, fields};
-use crate::{Epoch, Op, Seq};
+use crate::{Epoch, Headers, Op, Seq};
 
 const NO_KEY: u16 = u16::MAX;
 
@@ -83,16 +83,8 @@ impl<'a> Entry<'a> {
         })
     }
 
-    pub fn header(&self, name: &str) -> Option<&'a [u8]> {
-        let mut rest = self.headers;
-        loop {
-            let (name_len, value_len) = (rest.try_get_u8().ok()?, rest.try_get_u16_le().ok()?);
-            let (found, value) =
-                (rest.split_off(..name_len.into())?, rest.split_off(..value_len.into())?);
-            if found == name.as_bytes() {
-                return Some(value);
-            }
-        }
+    pub fn headers(&self) -> Headers<'a> {
+        Headers::new(self.headers)
     }
 }
 

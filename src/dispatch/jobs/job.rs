@@ -12,7 +12,7 @@ use super::message::{Blob, Verdict};
 use super::{JobError, JobId, MAX_PAYLOAD, Worker};
 use crate::base::patience::Patience;
 use crate::dispatch::rank;
-use crate::wire::micros;
+use crate::wire::{Headers, micros};
 
 /// One attempt at a job. Until it [expires](Self::expires), no other worker has the job.
 ///
@@ -64,7 +64,12 @@ impl Job {
 
     /// The value of its first header with this name.
     pub fn header(&self, name: &str) -> Option<&[u8]> {
-        self.entry().header(name)
+        self.headers().find(|header| header.0 == name).map(|header| header.1)
+    }
+
+    /// Its headers, in the order given.
+    pub fn headers(&self) -> Headers<'_> {
+        self.entry().headers()
     }
 
     /// Its priority.

@@ -28,10 +28,12 @@
 
 mod bench;
 mod books;
+mod copy_on_write;
 mod dead;
 mod dispatcher;
 mod entry;
 mod error;
+mod file;
 mod id;
 mod job;
 mod leases;

@@ -11,6 +11,7 @@ use redb::ReadableTable;
 
 use super::books::{RESULTS, Rules};
 use super::dispatcher::Dispatcher;
+use super::file::StoreFile;
 use super::message::{QUEUE, WORKER};
 use super::sink::QueueSink;
 use super::store::Store;
@@ -81,8 +82,12 @@ impl QueueBuilder {
     }
 
     #[cfg(test)]
-    pub(crate) fn run_on(self, node: &Node, opener: super::store::Opener) -> Result<Queue, Error> {
-        self.run_with(node, || Store::new(opener, "the queue".into()))
+    pub(crate) fn run_on(
+        self,
+        node: &Node,
+        storage: impl super::store::Storage + 'static,
+    ) -> Result<Queue, Error> {
+        self.run_with(node, || Store::new(Box::new(storage), "the queue".into()))
     }
 
     fn run_with(
@@ -183,6 +188,16 @@ impl Queue {
     /// Begins a queue. Workers ask for it by this name, and to producers it is a consumer of this name.
     pub fn builder(name: &str) -> QueueBuilder {
         QueueBuilder { name: name.into(), setup: Setup::default(), rules: Rules::DEFAULT }
+    }
+
+    /// Checks every page of the store in `dir`, and changes nothing. Returns whether there is a store.
+    ///
+    /// # Errors
+    /// If it is in use or damaged, or lacks something that was synced.
+    pub fn verify(dir: impl AsRef<Path>) -> Result<bool, JobError> {
+        let dir = dir.as_ref();
+        let failed = |fault| JobError::Store(format!("cannot open the queue in {dir:?}: {fault}"));
+        StoreFile::verify(dir).map_err(failed).map(|()| StoreFile::exists(dir))
     }
 
     /// Its name.

@@ -2,7 +2,6 @@
 //!
 //! After any failure it is closed, and everything is read again from what the disk holds.
 
-use std::fs::{self, File};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
@@ -11,17 +10,14 @@ use redb::{
 };
 
 use super::books::{Books, LEASED};
+use super::file::StoreFile;
 use super::leases::Leases;
 use super::message::Span;
 use crate::base::fault::guarded;
 use crate::base::time::Now;
 use crate::dispatch::{decode, duration, encode};
-use crate::wire::{fields, micros, unknown_version};
+use crate::wire::{fields, micros};
 use crate::{Checkpoint, Fault};
-
-/// It is in the name of the file, since redb cannot open one without writing to it.
-const VERSION: u32 = 1;
-const CACHE_LEN: usize = 8 << 20;
 
 pub(super) const META: TableDefinition<&str, &[u8]> = TableDefinition::new("meta");
 const STATE: &str = "state";
@@ -29,7 +25,21 @@ pub(super) const CHECKPOINT: &str = "checkpoint";
 
 pub(super) const DAMAGED: &str = "a row is damaged";
 
-pub(crate) type Opener = Box<dyn Fn() -> Result<Database, Fault> + Send>;
+/// Where a store's database lies: a file, or a simulated disk.
+pub(crate) trait Storage: Send {
+    fn open(&mut self) -> Result<Database, Fault>;
+
+    /// Is called after each synced commit, before anybody hears of it.
+    fn note_commit(&mut self, _store: u64, _clock_us: u64) -> Result<(), Fault> {
+        Ok(())
+    }
+}
+
+impl<F: Fn() -> Result<Database, Fault> + Send> Storage for F {
+    fn open(&mut self) -> Result<Database, Fault> {
+        self()
+    }
+}
 
 /// How many of a queue's jobs are in each state.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -65,9 +75,19 @@ pub(super) struct State {
 
 fields!(State { id, last_chunk, clock_us, wall_us, lease_us, results_len, tally });
 
+impl State {
+    /// That of the last commit, unless there has been none.
+    pub fn read(database: &Database) -> Result<Option<Self>, Fault> {
+        let tx = database.begin_write()?;
+        let table = tx.open_table(META)?;
+        let row = table.get(STATE)?;
+        row.map(|row| Ok(decode(row.value()).ok_or(DAMAGED)?.0)).transpose()
+    }
+}
+
 pub(super) struct Store {
     /// Absent once it has been closed for good.
-    opener: Option<Opener>,
+    storage: Option<Box<dyn Storage>>,
     place: String,
     open: Option<Open>,
     /// Commits that were not durable may not have outlasted the opening that they were made in.
@@ -90,46 +110,28 @@ pub(super) struct Open {
 impl Store {
     pub fn in_dir(dir: &Path) -> Result<Self, String> {
         let place = format!("the queue in {dir:?}");
-        let locked = crate::base::dir::claim(dir)
-            .map_err(|error| format!("cannot open {place}: {error}"))?;
-        if let Some(version) = version_in(dir).filter(|&version| version != VERSION) {
-            return Err(format!("{place} {}", unknown_version(version, VERSION)));
-        }
-        let path = dir.join(format!("queue.{VERSION}.redb"));
-        let open = move || {
-            let mut builder = Database::builder();
-            builder.set_cache_size(CACHE_LEN).set_check_integrity_on_open(true);
-            if !path.try_exists()? {
-                // So that a crash leaves either no file or a whole one.
-                let new = path.with_extension("new");
-                File::create(&new)?;
-                builder.create(&new)?.close()?;
-                fs::rename(new, &path)?;
-                locked.sync_all()?;
-            }
-            builder.open(&path).map_err(|error| {
-                format!("{error}. Restore the directory, or choose an empty one").into()
-            })
+        let file =
+            StoreFile::claim(dir).map_err(|fault| format!("cannot open {place}: {fault}"))?;
+        Self::new(Box::new(file), place)
+    }
+
+    pub fn new(storage: Box<dyn Storage>, place: String) -> Result<Self, String> {
+        let mut store = Self {
+            storage: Some(storage),
+            place,
+            open: None,
+            openings: 0,
+            tally: Tally::default(),
         };
-        Self::new(Box::new(open), place)
-    }
-
-    pub fn exists(dir: &Path) -> bool {
-        version_in(dir).is_some()
-    }
-
-    pub fn new(opener: Opener, place: String) -> Result<Self, String> {
-        let mut store =
-            Self { opener: Some(opener), place, open: None, openings: 0, tally: Tally::default() };
         store.open()?;
         Ok(store)
     }
 
     pub fn open(&mut self) -> Result<&mut Open, String> {
         if self.open.is_none() {
-            let opener =
-                self.opener.as_ref().ok_or_else(|| format!("{} has been closed", self.place))?;
-            let open = guarded(|| Open::new(opener()?, Now::read()));
+            let storage =
+                self.storage.as_mut().ok_or_else(|| format!("{} has been closed", self.place))?;
+            let open = guarded(|| Open::new(storage.open()?, Now::read()));
             self.open = Some(open.map_err(|fault| format!("cannot open {}: {fault}", self.place))?);
             self.openings += 1;
             self.write(Durability::Immediate, |books| books.insist())?;
@@ -141,7 +143,7 @@ impl Store {
         &mut self,
         read: impl FnOnce(&ReadTransaction) -> Result<T, Fault>,
     ) -> Result<T, String> {
-        self.with(|open| read(&open.database.begin_read()?))
+        self.with(|open, _| read(&open.database.begin_read()?))
     }
 
     /// Commits what `change` does, unless it has changed nothing.
@@ -150,7 +152,7 @@ impl Store {
         durability: Durability,
         change: impl FnOnce(&mut Books<'_>) -> Result<T, Fault>,
     ) -> Result<T, String> {
-        self.with(|open| {
+        self.with(|open, storage| {
             let (mut tx, now) = (open.database.begin_write()?, Now::read());
             tx.set_durability(durability)?;
             (open.state.clock_us, open.state.wall_us) = (open.clock_us(now.instant), now.wall_us);
@@ -160,15 +162,22 @@ impl Store {
                 tx.open_table(META)?.insert(STATE, &*encode(&open.state, &[]))?;
                 tx.commit()?;
                 open.is_synced = matches!(durability, Durability::Immediate);
+                if open.is_synced {
+                    storage.note_commit(open.state.id, open.state.clock_us)?;
+                }
             }
             Ok(result)
         })
     }
 
-    fn with<T>(&mut self, work: impl FnOnce(&mut Open) -> Result<T, Fault>) -> Result<T, String> {
+    fn with<T>(
+        &mut self,
+        work: impl FnOnce(&mut Open, &mut dyn Storage) -> Result<T, Fault>,
+    ) -> Result<T, String> {
         self.open()?;
         let mut open = self.open.take().expect("it has just been opened");
-        let done = guarded(move || work(&mut open).map(|result| (result, open)));
+        let storage = self.storage.as_deref_mut().expect("it has just been opened");
+        let done = guarded(move || work(&mut open, storage).map(|result| (result, open)));
         let (result, open) = done.map_err(|fault| {
             format!("{} has failed: {fault}. Mend the disk: nothing is lost", self.place)
         })?;
@@ -195,31 +204,21 @@ impl Store {
     }
 
     pub fn is_closed(&self) -> bool {
-        self.opener.is_none()
+        self.storage.is_none()
     }
 
     pub fn close(&mut self) {
         self.open = None;
-        self.opener = None;
+        self.storage = None;
     }
-}
-
-/// The highest version of which `dir` holds a store.
-fn version_in(dir: &Path) -> Option<u32> {
-    let version = |entry: fs::DirEntry| {
-        entry.file_name().to_str()?.strip_prefix("queue.")?.strip_suffix(".redb")?.parse().ok()
-    };
-    fs::read_dir(dir).ok()?.flatten().filter_map(version).max()
 }
 
 impl Open {
     /// Workers may still hold the leases that were out, so each of those runs its full length again.
     fn new(database: Database, now: Now) -> Result<Self, Fault> {
+        let new = || State { id: fastrand::u64(..), wall_us: now.wall_us, ..State::default() };
+        let mut state = State::read(&database)?.unwrap_or_else(new);
         let (tx, mut leases) = (database.begin_write()?, Leases::default());
-        let mut state = match tx.open_table(META)?.get(STATE)?.as_ref().map(|row| row.value()) {
-            None => State { id: fastrand::u64(..), wall_us: now.wall_us, ..State::default() },
-            Some(state) => decode(state).ok_or(DAMAGED)?.0,
-        };
         for row in tx.open_table(LEASED)?.iter()? {
             let (spans, _) = decode::<Vec<Span>>(row?.1.value()).ok_or(DAMAGED)?;
             spans

@@ -35,6 +35,17 @@ impl Loop {
         }
     }
 
+    /// Ends a peer's links. All that it wants is asked for, and checked, again on the next.
+    pub(super) fn reauthorise(&mut self, name: &str, now: Now) {
+        let keys = self.links.select(|link| {
+            let is_named = link.session.peer.as_ref().is_some_and(|peer| &*peer.node == name);
+            is_named && link.phase == Phase::Up && !link.origin.is_local()
+        });
+        for key in keys {
+            self.leave(key, "the rules for this link have changed".into(), now);
+        }
+    }
+
     fn check(&self, peer: &Name, action: Action<'_>) -> Result<(), String> {
         if permits(self.settings.authorise.as_ref(), peer, action) {
             return Ok(());

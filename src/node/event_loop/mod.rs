@@ -214,6 +214,7 @@ impl Loop {
                 }
             }
             Command::Recheck => self.recheck_peers(now),
+            Command::Reauthorise(peer) => self.reauthorise(&peer, now),
             Command::Attach(stream, side) => {
                 let address = stream
                     .peer_addr()

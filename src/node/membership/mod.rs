@@ -35,6 +35,8 @@ pub(crate) enum Command {
     Attach(TcpStream, Side),
     /// The certificates have been replaced.
     Recheck,
+    /// What this peer may do has changed.
+    Reauthorise(String),
     Resolved {
         dial: u32,
         found: io::Result<Vec<SocketAddr>>,

@@ -30,7 +30,7 @@ impl Volume {
     /// An empty ring whose counters stand at `tail`.
     pub fn new(capacity: usize, tail: Cursor) -> Self {
         let platter = Platter::default();
-        Header { tail, synced: tail, ..Header::default() }
+        Header { tail, synced: tail, is_mirrored: true, ..Header::default() }
             .write(&platter)
             .and_then(|()| platter.sync())
             .unwrap();

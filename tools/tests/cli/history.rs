@@ -132,12 +132,15 @@ fn verify_gives_the_range_of_damage_and_both_ends_halt_with_it() {
     assert!(site.start("inspect ring").ends(0, "").stdout().contains(r#""c" has op 0"#));
     site.start("verify nowhere").ends(1, "no ring");
 
-    let synced = fs::File::options().write(true).open(site.path("ring/ring.synced")).unwrap();
-    synced
-        .write_all_at(b"!", synced.metadata().unwrap().len() - (64 << 10) + 48 + 17 + 16)
-        .unwrap();
+    let open = |name| fs::File::options().write(true).open(site.path(name)).unwrap();
+    let (synced, op_2) = (open("ring/ring.synced"), 48 + 17 + 16);
+    synced.write_all_at(b"!", synced.metadata().unwrap().len() - (64 << 10) + op_2).unwrap();
+    assert!(site.start("verify ring").ends(0, "").stdout().contains("damaged at op 2"));
+    assert_eq!(site.start("export ring").ends(0, "").stdout(), "a\nb\nc\n");
+
+    open("ring/ring.mapped").write_all_at(b"!", op_2).unwrap();
     site.start("verify ring").ends(3, "ops 2 to 3");
-    assert_eq!(site.start("export ring").ends(3, "ops 2 to 3").stdout(), "a\nb\nc\n");
+    assert_eq!(site.start("export ring").ends(3, "ops 2 to 3").stdout(), "a\n");
     let mut recv = site.start("recv --consumer c --listen @");
     site.start(&format!("{SEND} --ring ring --connect @ in")).ends(3, "ops 2 to 3");
     recv.ends(3, "ops 2 to 3");

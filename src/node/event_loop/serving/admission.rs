@@ -10,7 +10,7 @@ impl Subscriber {
     /// Judges the consumer's position, and registers it.
     pub fn admit(&mut self) -> Result<(), Ending> {
         let (log, progress, Terms { start, retention, .. }) =
-            (&self.log, self.progress, &self.terms);
+            (&self.log, self.with_remembered(self.progress), &self.terms);
         if let Some(Stopped::Superseded(halt)) = &log.lock().stopped {
             return Err(Ending::Refused { reason: halt.to_string() });
         }
@@ -159,6 +159,7 @@ mod tests {
             terms: Terms::default(),
             is_spare: false,
             common: None,
+            resumes_from_holder: false,
         };
         let mut subscriber = Subscriber::new(
             rig.writer.log.clone(),

@@ -56,6 +56,8 @@ pub(super) struct Subscriber {
     pub(super) common: Option<Seq>,
     /// As of its last report, if it is a spare.
     pub(super) progress: Progress,
+    /// For a consumer that stores no positions, what this holder knew it to have durably.
+    remembered: Position,
     /// Whether it is in another process, and is sent records unchanged, so that it could hand them back.
     pub(super) is_direct: bool,
     pub(super) reach: Reach,
@@ -89,7 +91,13 @@ impl Subscriber {
         is_local: bool,
         trust: Result<(), String>,
     ) -> Self {
-        let Subscribe { consumer, terms, report, is_spare, common, .. } = subscribe;
+        let Subscribe { consumer, mut terms, report, is_spare, common, .. } = subscribe;
+        let known =
+            log.lock().registry.consumers.get(&consumer).map(|known| known.progress.durable);
+        let remembered = known.filter(|_| subscribe.resumes_from_holder).unwrap_or_default();
+        if remembered != Position::START {
+            terms.start = Start::Seq(remembered.seq.plus(1));
+        }
         let reach = Reach { is_early: false, is_standby: log.is_standby(&consumer) };
         if reach.is_standby {
             feed.watch_commits();
@@ -109,17 +117,29 @@ impl Subscriber {
             awaited_revision: 0,
             common,
             progress: report.progress,
+            remembered,
             reach,
             mark: None,
             roster: Roster::default(),
         }
     }
 
+    /// The progress to register. A consumer that has nothing durable yet leaves what is remembered of it.
+    pub(super) fn with_remembered(&self, progress: Progress) -> Progress {
+        let durable = match progress.received {
+            _ if progress.durable != Position::START => progress.durable,
+            Position::START => self.remembered,
+            received => self.remembered.min(received),
+        };
+        Progress { durable, committed: progress.committed.max(durable), ..progress }
+    }
+
     /// Returns why the subscription must end, if it must.
     pub fn handle_report(&mut self, report: Report) -> Result<Option<Ending>, LinkError> {
         let Stage::Spare(judged) = self.stage else {
             self.feed.handle_report(&report)?;
-            self.log.report(&self.consumer, report);
+            let progress = self.with_remembered(report.progress);
+            self.log.report(&self.consumer, Report { progress, ..report });
             return Ok(None);
         };
         self.feed.follow(&report);
@@ -132,7 +152,8 @@ impl Subscriber {
         {
             return Ok(self.admit().err());
         }
-        let progress = self.log.as_if_started(report.progress, self.terms.start);
+        let progress =
+            self.log.as_if_started(self.with_remembered(report.progress), self.terms.start);
         self.log.report(&self.consumer, Report { progress, ..report });
         Ok(None)
     }

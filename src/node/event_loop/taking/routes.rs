@@ -265,6 +265,7 @@ impl Taking {
             },
             is_spare,
             common: schedule.tracks[track].ruling().and_then(|ruling| ruling.common),
+            resumes_from_holder: taker.scheduler.resumes_from_holder,
         };
         let stream = links[key].new_stream();
         links.send(key, &Message::Subscribe { stream, subscribe });
