@@ -1,15 +1,12 @@
 //! What goes to stderr: a line of progress on a terminal, and trouble anywhere.
 
 use std::fmt::Display;
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, IsTerminal};
 
 use indicatif::{ProgressBar, ProgressStyle};
 use oncewire::{Event, LinkError};
 
-/// Unlike `eprintln!`, this does not panic when stderr is closed.
-pub fn say(text: impl Display) {
-    let _ = writeln!(io::stderr(), "oncewire: {text}");
-}
+pub use crate::stderr::say;
 
 pub struct Console {
     progress: ProgressBar,

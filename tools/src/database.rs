@@ -1,8 +1,8 @@
 //! `oncewire init`, `send` from an outbox, and the inbox as a sink, for either kind of database.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use anyhow::anyhow;
+use anyhow::{anyhow, bail};
 use indicatif::HumanCount;
 use oncewire::source::Sourced;
 use oncewire::{Event, Node, Sink};
@@ -10,9 +10,44 @@ use oncewire_postgres::{PostgresOutbox, PostgresSink};
 use oncewire_sqlite::{DatabaseError, SqliteOutbox, SqliteSink};
 
 use crate::args::{Database, Send};
-use crate::console::Console;
+use crate::console::{Console, say};
+use crate::service::{self, Service};
+use crate::signals::{self, Interrupted, TICK};
 
-use crate::signals::{self, TICK};
+/// How long to wait at the start for a server that cannot be reached.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum MaxWait {
+    /// Long enough for a server that was started at the same time. A wrong address then still fails.
+    Brief,
+    Endless,
+}
+
+const BRIEF: Duration = Duration::from_secs(30);
+
+/// Calls `open` until the server answers. A server that answers with a refusal is not waited for.
+pub fn reach<T>(
+    max_wait: MaxWait,
+    open: impl Fn() -> Result<T, DatabaseError>,
+) -> anyhow::Result<T> {
+    let (start, mut reported) = (Instant::now(), String::new());
+    loop {
+        let may_wait = max_wait == MaxWait::Endless || start.elapsed() < BRIEF;
+        let reason = match open() {
+            Err(error) if error.is_unreachable() && may_wait => {
+                format!("waiting for the database: {error}")
+            }
+            outcome => return outcome.map_err(failed),
+        };
+        service::still_starting(&reason, Duration::ZERO);
+        if reason != reported {
+            say(&reason);
+            reported = reason;
+        }
+        if signals::stops_within(5 * TICK) {
+            bail!(Interrupted("stopped while waiting for the database".into()));
+        }
+    }
+}
 
 pub fn failed(error: DatabaseError) -> anyhow::Error {
     anyhow!(error.to_string())
@@ -32,24 +67,28 @@ impl Database {
         self.postgres.as_deref().expect("a database has been given")
     }
 
-    pub fn inbox(&self) -> anyhow::Result<Box<dyn Sink>> {
-        let inbox = match &self.sqlite {
+    pub fn open_inbox(&self) -> Result<Box<dyn Sink>, DatabaseError> {
+        match &self.sqlite {
             Some(path) => SqliteSink::inbox(path).map(|sink| Box::new(sink) as _),
             None => PostgresSink::inbox(self.url()).map(|sink| Box::new(sink) as _),
-        };
-        inbox.map_err(failed)
+        }
+    }
+
+    pub fn inbox(&self, max_wait: MaxWait) -> anyhow::Result<Box<dyn Sink>> {
+        reach(max_wait, || self.open_inbox())
     }
 }
 
 pub fn init(database: &Database) -> anyhow::Result<()> {
-    database
-        .sqlite
-        .as_ref()
-        .map_or_else(|| oncewire_postgres::init(database.url()), oncewire_sqlite::init)
-        .map_err(failed)
+    reach(MaxWait::Brief, || {
+        database
+            .sqlite
+            .as_ref()
+            .map_or_else(|| oncewire_postgres::init(database.url()), oncewire_sqlite::init)
+    })
 }
 
-pub fn start(node: &Node, args: &Send) -> anyhow::Result<Sourced> {
+pub fn start(node: &Node, args: &Send, max_wait: MaxWait) -> anyhow::Result<Sourced> {
     let builder = args
         .consumers
         .expected()
@@ -66,7 +105,7 @@ pub fn start(node: &Node, args: &Send) -> anyhow::Result<Sourced> {
             builder.run(SqliteOutbox::open(path).map_err(failed)?.retain_for(retention))?
         }
         None => builder.run(
-            PostgresOutbox::open(args.database.url()).map_err(failed)?.retain_for(retention),
+            reach(max_wait, || PostgresOutbox::open(args.database.url()))?.retain_for(retention),
         )?,
     })
 }
@@ -76,8 +115,9 @@ pub fn send(args: &Send) -> anyhow::Result<()> {
     oncewire::check_name(&args.producer)?;
     let console = Console::new(args.linking.verbose);
     let node = args.linking.node("send", &replica(&args.producer), &console)?;
-    let (source, mut was_down) = (start(&node, args)?, false);
-    while !signals::should_stop() {
+    let (source, mut was_down) = (start(&node, args, MaxWait::Brief)?, false);
+    let mut service = Service::ready();
+    while service.goes_on() {
         match node.next_event(TICK) {
             Some(Event::ProducerStopped { reason, .. }) => return Err(reason.into()),
             Some(event @ Event::SourceUp { .. }) if !std::mem::take(&mut was_down) => {

@@ -8,10 +8,12 @@ use oncewire_sqlite::SqliteGroup;
 
 use crate::args::{OnFork, Recv, Replay, Usage};
 use crate::console::{Console, say};
-use crate::database::{failed, replica};
-use crate::signals::{self, TICK};
+use crate::database::{MaxWait, failed, reach, replica};
+use crate::service::Service;
+use crate::signals::TICK;
 
-pub fn start(node: &Node, args: &Recv, group: &str) -> anyhow::Result<Member> {
+/// All of a member but its store.
+pub fn builder(args: &Recv, group: &str) -> anyhow::Result<MemberBuilder> {
     if args.on_fork == OnFork::RollBack {
         bail!(Usage("a group's partitions share one inbox, so none can roll back: use --on-fork halt or continue".into()));
     }
@@ -19,10 +21,16 @@ pub fn start(node: &Node, args: &Recv, group: &str) -> anyhow::Result<Member> {
         args.from.iter().fold(Member::builder(group), |builder, pattern| builder.from(pattern));
     let builder = args.partitions.into_iter().fold(builder, MemberBuilder::partitions);
     let builder = args.lease.into_iter().fold(builder, MemberBuilder::lease);
-    let builder = builder.filter(args.filter()).consumer(crate::recv::setup(args));
+    Ok(builder.filter(args.filter()).consumer(crate::recv::setup(args)))
+}
+
+pub fn start(node: &Node, args: &Recv, group: &str, max_wait: MaxWait) -> anyhow::Result<Member> {
+    let builder = builder(args, group)?;
     Ok(match &args.database.sqlite {
         Some(path) => builder.run(node, SqliteGroup::inbox(path).map_err(failed)?)?,
-        None => builder.run(node, PostgresGroup::inbox(args.database.url()).map_err(failed)?)?,
+        None => {
+            builder.run(node, reach(max_wait, || PostgresGroup::inbox(args.database.url()))?)?
+        }
     })
 }
 
@@ -31,9 +39,10 @@ pub fn recv(args: &Recv, group: &str) -> anyhow::Result<()> {
     oncewire::check_name(group)?;
     let console = Console::new(args.linking.verbose);
     let node = args.linking.node("recv", &replica(group), &console)?;
-    let member = start(&node, args, group)?;
+    let member = start(&node, args, group, MaxWait::Brief)?;
     let (mut last, mut told) = (Vec::new(), Vec::new());
-    while !signals::should_stop() {
+    let mut service = Service::ready();
+    while service.goes_on() {
         let event = node.next_event(TICK);
         let partitions = member.partitions();
         if let Some(halt) = partitions.values().flatten().find_map(|producer| producer.halt.clone())

@@ -10,7 +10,8 @@ use serde_json::{Value, json};
 
 use crate::args::{Export, Inspect, Usage, Verify};
 use crate::console::say;
-use crate::{recv, signals};
+use crate::format::Encoder;
+use crate::signals;
 
 /// Synced ops cannot be read.
 #[derive(Debug)]
@@ -71,10 +72,10 @@ pub fn export(args: &Export) -> anyhow::Result<()> {
         say(format_args!("ops {} to {} are no longer in the ring", after + 1, found.base.seq));
     }
     let (mut out, mut line) = (BufWriter::new(io::stdout().lock()), Vec::new());
-    let format = if args.label { recv::labelled } else { recv::plain };
+    let mut encoder = Encoder::new(args.format, args.label);
     let exported = Ring::export(&dir, Seq(args.after.unwrap_or(0)), |op| {
         line.clear();
-        format(op, &mut line);
+        encoder.encode(op, &mut line);
         if signals::should_stop() {
             Err(io::Error::other("stopped by a signal"))
         } else {
@@ -85,7 +86,7 @@ pub fn export(args: &Export) -> anyhow::Result<()> {
         Err(RingError::Io { error, .. }) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
         exported => {
             written(out.flush())?;
-            damage(&dir, &exported?).map_or(Ok(()), |damage| Err(Damaged(damage).into()))
+            Ok(require_intact(&dir, &exported?)?)
         }
     }
 }
@@ -123,6 +124,10 @@ pub fn written(outcome: io::Result<()>) -> anyhow::Result<()> {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
         outcome => outcome.context("cannot write to stdout"),
     }
+}
+
+pub fn require_intact(dir: &Path, ring: &Inspection) -> Result<(), Damaged> {
+    damage(dir, ring).map_or(Ok(()), |damage| Err(Damaged(damage)))
 }
 
 fn damage(dir: &Path, ring: &Inspection) -> Option<String> {

@@ -5,18 +5,16 @@ use oncewire::{Node, NodeBuilder};
 
 use crate::admin;
 use crate::args::{Linking, Usage};
-use crate::config::Rules;
+use crate::config::{RuleSource, Rules};
 use crate::console::{Console, say};
+use crate::reload::LiveRules;
 use crate::security::{Files, Security};
 
 impl Linking {
     /// The default name is the same at each run, so that a restart takes its predecessor's place.
     pub fn node(&self, command: &str, member: &str, console: &Console) -> anyhow::Result<Node> {
-        self.node_with(&format!("{command}:{member}"), self.read_rules()?, console)
-    }
-
-    pub fn read_rules(&self) -> anyhow::Result<Option<Rules>> {
-        self.rules.as_deref().map(Rules::read).transpose()
+        let rules = self.rules.clone().map_or(RuleSource::Nowhere, RuleSource::File);
+        self.node_with(&format!("{command}:{member}"), rules, console)
     }
 
     /// All that can be found wrong without opening a port.
@@ -38,22 +36,24 @@ impl Linking {
         Security::new(&self.addresses)
     }
 
+    /// The node without its links.
+    pub fn builder(&self, role: &str, security: &Security) -> NodeBuilder {
+        security.node(self.node.as_deref(), role).cluster(&self.cluster).timeout(self.timeout)
+    }
+
     pub fn node_with(
         &self,
         role: &str,
-        rules: Option<Rules>,
+        rules: RuleSource,
         console: &Console,
     ) -> anyhow::Result<Node> {
         let watched = Files::of(&self.addresses).map(|files| (files.stamp(), files));
-        let security = self.check(rules.as_ref())?;
-        if rules.is_some() && security.tls.is_none() {
+        let rules = LiveRules::read(rules)?;
+        let security = self.check(rules.current().as_ref())?;
+        if rules.current().is_some() && security.tls.is_none() {
             say("without TLS a peer can give any name, so the rules guard only against mistakes");
         }
-        let builder =
-            security.node(self.node.as_deref(), role).cluster(&self.cluster).timeout(self.timeout);
-        let builder = rules.into_iter().fold(builder, |builder, rules| {
-            builder.authorise(move |peer, action| rules.allow(peer, action))
-        });
+        let builder = rules.enforce(self.builder(role, &security));
         let builder = self.addresses.listen.iter().fold(builder, NodeBuilder::listen);
         let node = self.addresses.connect.iter().fold(builder, NodeBuilder::connect).spawn()?;
         self.retire.iter().try_for_each(|producer| node.retire(producer))?;
@@ -61,6 +61,7 @@ impl Linking {
             console.bound(asked, format_args!("listening on {address}"));
         }
         watched.into_iter().try_for_each(|(stamp, files)| files.watch(stamp, node.lend()))?;
+        rules.reload_at_hangups(node.lend())?;
         if let Some(asked) = &self.metrics {
             console.bound(
                 asked,

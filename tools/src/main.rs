@@ -6,6 +6,7 @@ mod cert;
 mod config;
 mod console;
 mod database;
+mod format;
 mod group;
 mod inspect;
 mod lines;
@@ -15,12 +16,16 @@ mod opening;
 mod queue;
 mod recv;
 mod relay;
+mod reload;
 mod resolve;
 mod role;
 mod run;
 mod security;
 mod send;
+mod service;
 mod signals;
+mod stderr;
+mod stdio;
 mod units;
 mod work;
 
@@ -34,12 +39,12 @@ use crate::args::{Cli, Command};
 fn main() -> ExitCode {
     let command = Cli::parse().command;
     linking::raise_descriptor_limit();
-    let outcome = signals::watch().and_then(|()| match command {
+    let outcome = signals::watch(command.is_long_running()).and_then(|()| match command {
         Command::Load(args) => load::run(&args),
         Command::Serve(args) => load::serve(&args),
         Command::Init(args) => database::init(&args.database),
         Command::Send(args) if args.database.is_given() => database::send(&args),
-        Command::Send(args) => send::run(args),
+        Command::Send(args) => send::run(*args),
         Command::Recv(args) => {
             args.group.as_ref().map_or_else(|| recv::run(&args), |name| group::recv(&args, name))
         }
@@ -50,6 +55,7 @@ fn main() -> ExitCode {
         Command::Relay(args) => relay::run(&args),
         Command::Inspect(args) => inspect::inspect(&args),
         Command::Verify(args) => inspect::verify(&args),
+        Command::Mend(args) => role::mend(&args),
         Command::Export(args) => inspect::export(&args),
         Command::Resolve(args) => resolve::resolve(&args),
         Command::Skip(args) => resolve::skip(&args),
@@ -65,17 +71,20 @@ fn main() -> ExitCode {
         }
         Command::Promote(args) => role::promote(&args),
         Command::Demote(args) => role::demote(&args),
+        Command::Guard => work::guard::run(),
     });
-    outcome.map_or_else(
+    let status = outcome.map_or_else(
         |error| {
             console::say(format_args!("{error:#}"));
             ExitCode::from(exit_status(&error))
         },
         |()| ExitCode::SUCCESS,
-    )
+    );
+    stderr::flush();
+    status
 }
 
-/// 3 if delivery has halted, 2 for wrong usage, and 1 for any other failure.
+/// 3 if delivery has halted, 2 for wrong usage, 0 for a stop during the start, and 1 for any other failure.
 fn exit_status(error: &anyhow::Error) -> u8 {
     let stopped = match (error.downcast_ref(), error.downcast_ref()) {
         (Some(AppendError::Stopped(stopped)), _) | (_, Some(WaitError::Stopped(stopped))) => {
@@ -91,7 +100,9 @@ fn exit_status(error: &anyhow::Error) -> u8 {
     } else {
         error.downcast_ref()
     };
-    if error.is::<Halt>()
+    if error.is::<signals::Interrupted>() {
+        0
+    } else if error.is::<Halt>()
         || matches!(stopped, Some(Stopped::Superseded(_) | Stopped::Damaged(_)))
         || error.is::<inspect::Damaged>()
         || matches!(error.downcast_ref(), Some(WaitError::Halted(_)))

@@ -7,9 +7,10 @@ use oncewire::{Error, MIB, Node, Producer, Ring};
 
 use crate::args::{Release, Send, Usage};
 use crate::console::Console;
-use crate::signals::{self, TICK};
+use crate::service;
+use crate::signals::{self, Interrupted, TICK};
 
-const DEFAULT_RING_SIZE: u64 = 256 * MIB;
+pub const DEFAULT_RING_SIZE: u64 = 256 * MIB;
 /// Long enough for every consumer that is redialling to hear of damage.
 const DAMAGE_NOTICE: Duration = Duration::from_secs(3);
 
@@ -40,13 +41,18 @@ pub fn with_tag(name: &str, tag: u32) -> String {
     format!("{}#{tag:08x}", &name[..name.floor_char_boundary(160)])
 }
 
-pub fn open(node: &Node, args: &Send, console: &Console) -> anyhow::Result<Producer> {
+pub fn refuse_relay_dir(args: &Send) -> anyhow::Result<()> {
     if crate::inspect::rings(args.ring()) != [args.ring()] {
         bail!(Usage(format!(
             "{:?} is a relay's directory: take the producer's copy out of it with `oncewire promote`",
             args.ring()
         )));
     }
+    Ok(())
+}
+
+pub fn open(node: &Node, args: &Send, console: &Console) -> anyhow::Result<Producer> {
+    refuse_relay_dir(args)?;
     let has_links = !args.linking.addresses.is_empty();
     let ring = Ring::open(args.ring(), args.ring_size.unwrap_or(DEFAULT_RING_SIZE)).inspect_err(
         |error| {
@@ -55,19 +61,21 @@ pub fn open(node: &Node, args: &Send, console: &Console) -> anyhow::Result<Produ
             }
         },
     )?;
+    ring.repairs().iter().for_each(|repair| console.say(repair));
     let recovery = node.recover(&args.producer, set_up(ring, args, console)?)?;
     if has_links && !recovery.silent().is_empty() {
         console.say(format_args!(
             "the ring may have lost unsynced ops; asking {:?} for them",
             recovery.silent()
         ));
+        service::still_starting("waiting for consumers to hand back ops", args.hand_back_timeout);
         show_events(node, console, args.hand_back_timeout, || recovery.silent().is_empty());
     }
     let silent = recovery.silent();
     if !silent.is_empty() && signals::should_stop() {
-        bail!(
+        bail!(Interrupted(format!(
             "stopped while waiting for {silent:?}: nothing is lost, and the next run asks them again"
-        );
+        )));
     }
     if !silent.is_empty() && args.abandon {
         console.say(format_args!("abandoning {silent:?}"));

@@ -10,10 +10,12 @@ use oncewire::Node;
 use oncewire::jobs::{DeadLetter, DeadLetters, Queue, QueueBuilder, Tally};
 use xxhash_rust::xxh3::xxh3_128;
 
-use crate::args::{self, QueueRules, Send};
+use crate::args::{self, Format, QueueRules, Send};
 use crate::console::{Console, say};
 use crate::database::replica;
+use crate::format::json::{Contents, Output};
 use crate::inspect::written;
+use crate::service::Service;
 use crate::signals::{self, TICK};
 
 fn builder(name: &str, rules: &QueueRules) -> QueueBuilder {
@@ -27,7 +29,7 @@ fn builder(name: &str, rules: &QueueRules) -> QueueBuilder {
 }
 
 /// A name never becomes a path.
-fn dir_in(ring: &Path, queue: &str) -> PathBuf {
+pub fn dir_in(ring: &Path, queue: &str) -> PathBuf {
     ring.join(format!("queue-{:032x}", xxh3_128(queue.as_bytes())))
 }
 
@@ -62,8 +64,9 @@ pub fn run(args: &args::Queue) -> anyhow::Result<()> {
     let console = Console::new(args.linking.verbose);
     let node = args.linking.node("queue", &replica(&args.queue), &console)?;
     let queue = start(&node, args)?;
+    let mut service = Service::ready();
     // A producer that halts is told of, and the jobs that are here go on.
-    while !signals::should_stop() {
+    while service.goes_on() {
         node.next_event(TICK).inspect(|event| console.event(event));
         console.progress(|| describe(&queue));
     }
@@ -93,9 +96,8 @@ pub fn dead(args: &args::Dead) -> anyhow::Result<()> {
             done += if args.replay { letters.replay(ids)? } else { letters.discard(ids)? };
             continue;
         }
-        for DeadLetter { id, attempts, reason, payload, .. } in page {
-            let payload = String::from_utf8_lossy(&payload);
-            written(writeln!(out, "{id}\t{attempts}\t{reason}\t{}", payload.escape_debug()))?;
+        for letter in &page {
+            written(out.write_all(&line(letter, args.format)))?;
         }
     }
     written(out.flush())?;
@@ -109,4 +111,19 @@ pub fn dead(args: &args::Dead) -> anyhow::Result<()> {
         bail!("not every job that was named is a dead letter: leave out --job to see which are");
     }
     Ok(())
+}
+
+fn line(letter: &DeadLetter, format: Format) -> Vec<u8> {
+    let DeadLetter { id, attempts, reason, key, headers, payload, .. } = letter;
+    if format == Format::Plain {
+        let payload = String::from_utf8_lossy(payload);
+        return format!("{id}\t{attempts}\t{reason}\t{}\n", payload.escape_debug()).into();
+    }
+    let headers = headers.iter().map(|(name, value)| (&**name, &**value));
+    let mut output = Output::of_job(id, Contents::new(key.as_deref(), headers, payload));
+    output.attempts = Some(*attempts);
+    output.reason = Some(reason);
+    let mut line = Vec::new();
+    output.write(&mut line);
+    line
 }

@@ -5,7 +5,8 @@ use oncewire::{Consumer, Event, MIB, Node, Ring};
 use crate::args::{OnFork, Relay, Usage};
 use crate::console::{Console, say};
 use crate::recv::show_progress;
-use crate::signals::{self, TICK};
+use crate::service::Service;
+use crate::signals::TICK;
 
 pub const DEFAULT_RING_SIZE: u64 = 64 * MIB;
 
@@ -31,6 +32,7 @@ pub fn start(node: &Node, args: &Relay) -> anyhow::Result<Consumer> {
         if args.on_fork == OnFork::RollBack { builder.roll_back_forks() } else { builder };
     let (forgotten, size) = (args.consumers.forgotten(), args.ring_size);
     let builder = builder.setup(move |producer, ring| {
+        ring.repairs().iter().for_each(say);
         if size.is_some_and(|size| size != ring.capacity()) {
             say(format_args!(
                 "the copy of {producer:?} keeps the {} bytes that it was made with",
@@ -53,8 +55,9 @@ pub fn run(args: &Relay) -> anyhow::Result<()> {
     let node = args.linking.node("relay", &args.name, &console)?;
     let relay = start(&node, args)?;
 
+    let mut service = Service::ready();
     // A producer that halts is told of, and the others go on.
-    while !signals::should_stop() {
+    while service.goes_on() {
         match node.next_event(TICK) {
             Some(Event::ProducerStopped { reason, .. }) => return Err(reason.into()),
             Some(Event::Halted { consumer, halt, .. }) if consumer == args.name => {

@@ -7,6 +7,7 @@ use oncewire::{Cause, Checkpoint, Event, Fault, FileSink, Group, OnFork, Seq, Si
 
 use crate::args::{Resolve, Skip, Stuck, Usage};
 use crate::console::Console;
+use crate::database::MaxWait;
 use crate::relay::DEFAULT_RING_SIZE;
 use crate::signals::{self, TICK};
 
@@ -56,7 +57,7 @@ fn mend(args: &Stuck, remedy: Remedy) -> anyhow::Result<()> {
     let consumer = match (&args.out, &args.dir) {
         (Some(path), _) => builder.run(NoOps(Box::new(FileSink::open(path)?)))?,
         (_, Some(dir)) => node.relay(name).from(&args.producer).run(dir, DEFAULT_RING_SIZE)?,
-        (None, None) => builder.run(NoOps(args.database.inbox()?))?,
+        (None, None) => builder.run(NoOps(args.database.inbox(MaxWait::Brief)?))?,
     };
 
     let (mut has_ruled, mut linked_at) = (false, None);

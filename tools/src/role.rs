@@ -1,4 +1,4 @@
-//! `oncewire promote` and `oncewire demote`: a ring changes its role, and moves to where that belongs.
+//! The commands that change a ring at rest: `promote` and `demote` give it another role, and `mend` repairs it.
 
 use std::fs::{self, File};
 use std::io;
@@ -7,7 +7,7 @@ use std::path::Path;
 use anyhow::{Context, bail};
 use oncewire::{Ring, RingError};
 
-use crate::args::{Demote, Promote};
+use crate::args::{Demote, Mend, Promote};
 use crate::console::say;
 
 pub fn promote(args: &Promote) -> anyhow::Result<()> {
@@ -47,6 +47,17 @@ pub fn demote(args: &Demote) -> anyhow::Result<()> {
     Ok(())
 }
 
+pub fn mend(args: &Mend) -> anyhow::Result<()> {
+    let ring = Ring::mend(&args.dir)?;
+    ring.repairs().iter().for_each(say);
+    say(format_args!(
+        "the ring in {:?} can be opened, and ends with op {}",
+        args.dir,
+        ring.appended()
+    ));
+    Ok(())
+}
+
 fn owner(dir: &Path) -> Result<String, RingError> {
     Ring::inspect(dir)?.producer.ok_or_else(|| RingError::Missing(dir.into()))
 }
@@ -58,7 +69,9 @@ fn open(from: &Path, to: &Path) -> anyhow::Result<(Ring, String)> {
     if from != to && !is_free {
         bail!("{to:?} exists already: move it away, or choose another place");
     }
-    Ok((Ring::open_existing(from)?, owner(from)?))
+    let ring = Ring::open_existing(from)?;
+    ring.repairs().iter().for_each(say);
+    Ok((ring, owner(from)?))
 }
 
 fn relocate(from: &Path, to: &Path) -> anyhow::Result<()> {

@@ -1,11 +1,15 @@
 //! How to reach a server.
 
+use std::error::Error;
 use std::fmt;
+use std::io;
 use std::sync::{Arc, mpsc};
 use std::thread;
 use std::time::Duration;
 
 use oncewire::Fault;
+use oncewire_sql::Unreachable;
+use postgres::error::SqlState;
 use postgres::{Client, Config, NoTls};
 
 /// So that a server which has vanished is noticed within about a quarter of a minute.
@@ -48,18 +52,33 @@ impl<S: AsRef<str>> From<S> for Postgres {
             }
             let client = answered
                 .recv_timeout(patience)
-                .unwrap_or_else(|_| Err("the server does not answer".into()));
-            client.map_err(|fault| format!("cannot connect to PostgreSQL: {fault}").into())
+                .unwrap_or_else(|_| Err(Unreachable("the server does not answer".into()).into()));
+            client.map_err(|fault| {
+                let text = format!("cannot connect to PostgreSQL: {fault}");
+                if fault.is::<Unreachable>() { Unreachable(text).into() } else { text.into() }
+            })
         })
     }
 }
 
 /// An error of the client says little without its source. Neither holds the password.
 pub(crate) fn explain(error: postgres::Error) -> Fault {
-    match std::error::Error::source(&error) {
-        Some(cause) => format!("{error}: {cause}").into(),
+    let text = error.source().map_or(error.to_string(), |cause| format!("{error}: {cause}"));
+    match error.source() {
+        _ if is_unreachable(&error) => Unreachable(text).into(),
+        Some(_) => text.into(),
         None => error.into(),
     }
+}
+
+fn is_unreachable(error: &postgres::Error) -> bool {
+    const NOT_NOW: [SqlState; 3] =
+        [SqlState::CANNOT_CONNECT_NOW, SqlState::ADMIN_SHUTDOWN, SqlState::TOO_MANY_CONNECTIONS];
+    // TLS reports a certificate that it does not trust as invalid data, and waiting does not mend that.
+    let network = error.source().and_then(|cause| cause.downcast_ref::<io::Error>());
+    error.is_closed()
+        || error.code().is_some_and(|code| NOT_NOW.contains(code))
+        || network.is_some_and(|cause| cause.kind() != io::ErrorKind::InvalidData)
 }
 
 /// Takes out a setting that the client does not know, and returns the rest and its value.

@@ -16,7 +16,7 @@ mod pages;
 mod positions;
 mod sink;
 
-pub use error::DatabaseError;
+pub use error::{DatabaseError, Unreachable};
 pub use external::Processor;
 pub use group::TableGroup;
 pub use outbox::Outbox;

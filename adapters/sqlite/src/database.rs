@@ -63,17 +63,24 @@ impl Sqlite {
     }
 }
 
-/// A connection, and the file that it has open. SQLite would go on writing one that had been deleted.
+/// A connection, and the files that it has open. SQLite would go on writing one that had been deleted.
 #[doc(hidden)]
 #[derive(Debug)]
 pub struct Attached {
     connection: Connection,
-    path: PathBuf,
-    file: (u64, u64),
+    /// The database and its write-ahead log, each with its device and inode.
+    files: [(PathBuf, (u64, u64)); 2],
 }
 
 fn identity(path: &Path) -> std::io::Result<(u64, u64)> {
     path.metadata().map(|about| (about.dev(), about.ino()))
+}
+
+/// The path of a file that goes with the database, as its log does.
+fn beside(database: &Path, suffix: &str) -> std::io::Result<PathBuf> {
+    let mut name = database.canonicalize()?.into_os_string();
+    name.push(suffix);
+    Ok(name.into())
 }
 
 fn version(connection: &Connection) -> rusqlite::Result<Option<i64>> {
@@ -153,7 +160,11 @@ impl Database for Sqlite {
             std::thread::sleep(Duration::from_micros(150));
             tries < limit
         }))?;
-        Ok(Attached { connection, file: identity(&path)?, path })
+        // The log is opened by the first read in WAL mode.
+        version(&connection).map_err(|error| failed(error.into()))?;
+        let log = beside(&path, "-wal")?;
+        let (database_id, log_id) = (identity(&path)?, identity(&log)?);
+        Ok(Attached { connection, files: [(path, database_id), (log, log_id)] })
     }
 
     fn lock(
@@ -162,13 +173,7 @@ impl Database for Sqlite {
         producer: &str,
         waker: Waker,
     ) -> Result<Option<Box<dyn Send>>, Fault> {
-        let path = self.0.canonicalize()?;
-        let beside = |suffix: &str| {
-            let mut name = path.clone().into_os_string();
-            name.push(suffix);
-            PathBuf::from(name)
-        };
-        let lock = beside(&format!("-oncewire-{:016x}", xxh3_64(producer.as_bytes())));
+        let lock = beside(&self.0, &format!("-oncewire-{:016x}", xxh3_64(producer.as_bytes())))?;
         let file = File::options()
             .append(true)
             .create(true)
@@ -176,15 +181,15 @@ impl Database for Sqlite {
             .map_err(|error| format!("cannot make {lock:?}: {error}"))?;
         match file.try_lock() {
             // Without a watch, new rows are found by polling.
-            Ok(()) => Ok(Some(Box::new((file, watch(&beside("-wal"), waker).ok())))),
+            Ok(()) => Ok(Some(Box::new((file, watch(&beside(&self.0, "-wal")?, waker).ok())))),
             Err(TryLockError::WouldBlock) => Ok(None),
             Err(TryLockError::Error(error)) => Err(error.into()),
         }
     }
 
     fn begin(attached: &mut Attached, mode: Mode) -> Result<Option<Transaction<'_>>, Fault> {
-        let Attached { connection, path, file } = attached;
-        if identity(path).ok() != Some(*file) {
+        let Attached { connection, files } = attached;
+        if let Some((path, _)) = files.iter().find(|(path, id)| identity(path).ok() != Some(*id)) {
             return Err(format!("{path:?} has been removed or replaced").into());
         }
         let behaviour = match mode {

@@ -83,7 +83,7 @@ impl FileSink {
         let path = path.as_ref();
         let failed = |error| FileSinkError::Io { path: path.into(), error };
         // Nothing is made for a sink that will be refused.
-        if path.is_file() { refuse_later_version(path) } else { Self::verify(path) }?;
+        if path.is_file() { refuse_later_version(path) } else { Self::verify(path).map(drop) }?;
         let output = Output::open(path)?;
         let (index, expected_index) = open_index(path).map_err(failed)?;
         let path = std::path::absolute(path).map_err(failed)?;
@@ -108,18 +108,21 @@ impl FileSink {
     }
 
     /// Checks that the file goes with its positions, or that neither exists, and changes nothing.
+    /// Returns those positions.
     ///
     /// # Errors
     /// Those for which [`open`](Self::open) would refuse it.
-    pub fn verify(path: impl AsRef<Path>) -> Result<(), FileSinkError> {
+    pub fn verify(path: impl AsRef<Path>) -> Result<Checkpoint, FileSinkError> {
         let path = path.as_ref();
         let failed = |error| FileSinkError::Io { path: path.into(), error };
         refuse_later_version(path)?;
         let output = path.exists().then(|| Output::open(path)).transpose()?;
         let mut journal = Journal::beside(path);
         let stored = journal.read().map_err(failed)?;
-        if stored.as_ref().is_some_and(rollback::is_unfinished) && output.is_some() {
-            return Ok(());
+        if let Some(stored) = stored.as_ref().filter(|stored| rollback::is_unfinished(stored))
+            && let (Entry::RolledBack { checkpoint, .. }, Some(_)) = (&stored.entries[0], &output)
+        {
+            return Ok(checkpoint.clone());
         }
         let index = File::open(index_path(path)).ok();
         let finding = recovery::examine(stored.as_ref(), path, output.as_ref(), index.as_ref());
@@ -127,7 +130,9 @@ impl FileSink {
             Verdict::Mismatch(reason) => {
                 Err(FileSinkError::Mismatch { path: path.into(), positions: journal.path, reason })
             }
-            _ => Ok(()),
+            Verdict::Same(state) | Verdict::Rotated(state, _) | Verdict::Gone { state, .. } => {
+                Ok(state.checkpoint)
+            }
         }
     }
 

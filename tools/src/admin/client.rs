@@ -30,6 +30,12 @@ pub struct Client {
 /// The way to one node: the name of its socket, or none for the one at the end of the link.
 pub struct Way(Option<String>);
 
+/// Whether a node by this name answers on this host.
+pub fn is_running(node: &str) -> bool {
+    let found = Client { name: Some(node.into()), remote: None }.survey();
+    found.is_ok_and(|found| found.iter().any(|(_, status)| status.node == node))
+}
+
 impl Client {
     pub fn new(target: &Target) -> anyhow::Result<Self> {
         let addresses = &target.addresses;

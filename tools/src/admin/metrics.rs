@@ -116,6 +116,12 @@ pub fn render(nodes: &[Status]) -> String {
                 &own,
                 Some(u8::from(producer.stopped.is_some())),
             );
+            gauges.set(
+                "producer_input_stalled",
+                "1 if its input is not being read.",
+                &own,
+                Some(u8::from(producer.input_stall.is_some())),
+            );
             gauges.set("ring_capacity_bytes", "The size of the ring.", &own, producer.capacity);
             gauges.set(
                 "ring_pinned_bytes",

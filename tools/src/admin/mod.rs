@@ -11,6 +11,7 @@ mod view;
 
 use serde::{Deserialize, Serialize};
 
+pub use client::is_running;
 pub use commands::{forget, mend, retire, status};
 pub use metrics::serve_metrics;
 pub use server::serve;

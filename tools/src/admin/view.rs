@@ -21,6 +21,12 @@ pub fn render(status: &Status) -> String {
                 .iter()
                 .map(|reason| format!("  ! producer {:?} has stopped: {reason}", producer.name)),
         );
+        lines.extend(
+            producer
+                .input_stall
+                .iter()
+                .map(|reason| format!("  ! producer {:?}: {reason}", producer.name)),
+        );
         if producer.consumers.is_empty() && producer.appended > 0 {
             lines.push(format!(
                 "  ! producer {:?} has no consumer yet, and keeps its ops for the first",

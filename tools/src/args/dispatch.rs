@@ -9,10 +9,10 @@ use oncewire::Start;
 use oncewire::groups::{MAX_PARTITIONS, consumer_name};
 use oncewire::jobs::JobId;
 
-use super::{Database, Linking};
+use super::{Database, Format, Linking};
 use crate::units;
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 #[command(next_help_heading = "Consumers")]
 pub struct Expected {
     /// Keep ops for this consumer or queue, even before it has come (repeatable)
@@ -45,6 +45,12 @@ impl Expected {
         self.with_groups(&self.forget, &self.forget_group)
     }
 
+    /// The same, but forgetting nobody. It fails if one of those names is not valid.
+    pub fn without_forgotten(&self) -> Result<Self, oncewire::InvalidName> {
+        self.forgotten().iter().try_for_each(|name| oncewire::check_name(name))?;
+        Ok(Self { forget: Vec::new(), forget_group: Vec::new(), ..self.clone() })
+    }
+
     fn with_groups(&self, consumers: &[String], groups: &[String]) -> Vec<String> {
         let partitions = groups.iter().flat_map(|group| {
             (0..self.partitions).map(|partition| consumer_name(group, partition))
@@ -53,7 +59,7 @@ impl Expected {
     }
 }
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 #[command(next_help_heading = "Queues")]
 pub struct QueueRules {
     /// How long a job stays with a worker that does not renew it [default: 30]
@@ -70,7 +76,7 @@ pub struct QueueRules {
     pub capacity: Option<u64>,
 }
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 pub struct Queue {
     /// The queue's name, by which workers ask for it and producers know it as a consumer
     #[arg(long, alias = "name", value_name = "NAME")]
@@ -90,10 +96,12 @@ pub struct Queue {
     pub linking: Linking,
 }
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 #[command(
     after_help = "The command gets the payload on stdin, and ONCEWIRE_JOB and ONCEWIRE_ATTEMPT in its environment. \
-Its status 0 completes the job, 65 makes it a dead letter at once, and any other has it tried again."
+Its status 0 completes the job, 65 makes it a dead letter at once, and any other has it tried again.\n\n\
+With --keep it reads a JSON line for each job, and answers each with a line on stdout: \
+{\"outcome\":\"complete\"}, or \"retry\" or \"reject\" with a \"reason\"."
 )]
 pub struct Work {
     /// The name of the queue, or of the queues, to take jobs from
@@ -102,9 +110,12 @@ pub struct Work {
     /// How many jobs to run at once
     #[arg(long, short, value_name = "N", default_value = "1", value_parser = clap::value_parser!(u16).range(1..=1024))]
     pub jobs: u16,
-    /// How many more jobs to keep at hand
-    #[arg(long, value_name = "N", default_value = "0")]
-    pub prefetch: u32,
+    /// Start the command once for each of --jobs, and give it job after job as JSON lines
+    #[arg(long)]
+    pub keep: bool,
+    /// How many more jobs to keep at hand [default: 0, or 64 with --keep and without --delete]
+    #[arg(long, value_name = "N")]
+    pub prefetch: Option<u32>,
     /// Kill a command that runs for longer, and count that as a failure [default: no limit]
     #[arg(long, value_name = "SECONDS", value_parser = units::seconds)]
     pub time_limit: Option<Duration>,
@@ -137,6 +148,9 @@ pub struct Dead {
     /// Drop them for good, instead of listing them
     #[arg(long, conflicts_with = "replay")]
     pub discard: bool,
+    /// How to list them; `send --format json` takes what json gives
+    #[arg(long, value_name = "FORMAT", default_value = "plain")]
+    pub format: Format,
 }
 
 #[derive(Args)]

@@ -48,7 +48,7 @@ impl Addresses {
     }
 }
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 pub struct Linking {
     #[command(flatten)]
     pub addresses: Addresses,

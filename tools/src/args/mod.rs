@@ -4,18 +4,19 @@ mod dispatch;
 mod links;
 mod operate;
 mod repair;
+mod transfer;
 
 use std::fmt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{ArgGroup, Args, Parser, Subcommand, ValueEnum};
-use oncewire::{Filter, Retention, Start};
 
 pub use self::dispatch::{Dead, Expected, Queue, QueueRules, Replay, Work};
 pub use self::links::{Addresses, Linking, Target};
 pub use self::operate::{Cert, Completions, Forget, Retire, Run, Status};
-pub use self::repair::{Demote, Export, Inspect, Promote, Resolve, Skip, Stuck, Verify};
+pub use self::repair::{Demote, Export, Inspect, Mend, Promote, Resolve, Skip, Stuck, Verify};
+pub use self::transfer::{Recv, Relay, Send};
 use crate::units;
 
 /// Brokerless replication: every op reaches every consumer exactly once, in order.
@@ -38,8 +39,8 @@ pub enum Command {
     Serve(Serve),
     /// Make the outbox, the inbox and the other tables in a database
     Init(Init),
-    /// Send each line of a file or of stdin as an op, or serve a database's outbox
-    Send(Send),
+    /// Send each line of a file, of stdin or of a socket as an op, or serve a database's outbox
+    Send(Box<Send>),
     /// Write each op as a line, to stdout or exactly once to a file; or to a database's inbox
     Recv(Recv),
     /// Keep a copy of the producers in reach, and serve them onward
@@ -52,7 +53,7 @@ pub enum Command {
     Dead(Dead),
     /// Have a consumer group begin again at a seq or a time
     Replay(Replay),
-    /// Run a node with the producers, consumers, relays and rules of a TOML file
+    /// Run a node with the producers, consumers, relays, queues, workers and rules of a TOML file
     Run(Run),
     /// Make an authority, and certificates for nodes
     Cert(Cert),
@@ -68,6 +69,8 @@ pub enum Command {
     Inspect(Inspect),
     /// Check every record of a ring, or of a relay's copies
     Verify(Verify),
+    /// Rebuild a ring's unreadable ring.synced from its ring.mapped
+    Mend(Mend),
     /// Write a ring's ops as lines, to save a branch that has lost a fork
     Export(Export),
     /// Get a consumer or a relay that has halted at a fork going again
@@ -78,6 +81,20 @@ pub enum Command {
     Demote(Demote),
     /// Write the completions for a shell
     Completions(Completions),
+    /// Kill the commands of the `work` that started this, if that is killed
+    #[command(hide = true)]
+    Guard,
+}
+
+impl Command {
+    /// Whether it may run for as long as a service does.
+    pub fn is_long_running(&self) -> bool {
+        use Command::{Guard, Queue, Recv, Relay, Run, Send, Serve, Work};
+        matches!(
+            self,
+            Serve(_) | Send(_) | Recv(_) | Relay(_) | Queue(_) | Work(_) | Run(_) | Guard
+        )
+    }
 }
 
 /// Arguments that make no sense together.
@@ -92,7 +109,7 @@ impl fmt::Display for Usage {
 
 impl std::error::Error for Usage {}
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 #[group(id = "database", multiple = false)]
 #[command(next_help_heading = "Databases")]
 pub struct Database {
@@ -109,6 +126,15 @@ pub struct Database {
 pub struct Init {
     #[command(flatten)]
     pub database: Database,
+}
+
+/// How an op is written as a line.
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Format {
+    /// The payload, as it is
+    Plain,
+    /// An object with the payload, the key and the headers, which carries any bytes
+    Json,
 }
 
 /// When ops leave a ring on disk.
@@ -212,154 +238,4 @@ pub struct Serve {
     pub child: bool,
     #[command(flatten)]
     pub addresses: Addresses,
-}
-
-#[derive(Args)]
-#[command(group(ArgGroup::new("for_a_ring").multiple(true).conflicts_with("database").args(["ring", "ring_size", "release", "standby", "hand_back_timeout", "abandon", "resume", "no_wait", "file", "queue", "priority", "delay", "key_before"])))]
-pub struct Send {
-    /// The producer's name
-    #[arg(long, value_name = "NAME")]
-    pub producer: String,
-    /// The ring's directory, which is made if it is missing
-    #[arg(long, value_name = "DIR", required_unless_present = "database")]
-    ring: Option<PathBuf>,
-    /// The size of a new ring, which takes twice that on disk [default: 256MiB]
-    #[arg(long, value_name = "SIZE", value_parser = units::size)]
-    pub ring_size: Option<u64>,
-    /// When ops leave the ring [default: synced, or replicated with --standby]
-    #[arg(long, value_name = "MODE")]
-    pub release: Option<Release>,
-    /// A relay that must have each op before any other consumer is sent it (repeatable)
-    #[arg(long, value_name = "RELAY")]
-    pub standby: Vec<String>,
-    /// After a power loss, wait this long for consumers to hand back unsynced ops
-    #[arg(long, value_name = "SECONDS", default_value = "30", value_parser = units::seconds)]
-    pub hand_back_timeout: Duration,
-    /// Then go on without those that are silent, instead of failing
-    #[arg(long)]
-    pub abandon: bool,
-    /// Give each op the start of its line, up to this text, as its key
-    #[arg(long, value_name = "TEXT", value_parser = clap::builder::NonEmptyStringValueParser::new())]
-    pub key_before: Option<String>,
-    /// First skip as many lines as the producer has ever appended
-    #[arg(long)]
-    pub resume: bool,
-    /// Exit once the ring is synced, without waiting for any consumer
-    #[arg(long)]
-    pub no_wait: bool,
-    /// Go on serving after the end of the input, until stopped
-    #[arg(long, conflicts_with = "no_wait")]
-    pub stay: bool,
-    /// The lines to send [default: stdin]
-    pub file: Option<PathBuf>,
-    #[command(flatten)]
-    pub database: Database,
-    /// Keep an outbox's ops for at least this long, whoever has them: from 0 to 24h [default: 60]
-    #[arg(long, value_name = "SECONDS", conflicts_with = "ring", value_parser = units::retention)]
-    pub retain: Option<Duration>,
-    #[command(flatten)]
-    pub consumers: Expected,
-    /// Serve the lines as jobs to `oncewire work --queue NAME`, and exit when all have ended (repeatable)
-    #[arg(long, value_name = "NAME", help_heading = "Queues")]
-    pub queue: Vec<String>,
-    /// The priority of these lines as jobs, from -128 to 127; higher goes first [default: 0]
-    #[arg(long, value_name = "N", allow_negative_numbers = true, help_heading = "Queues")]
-    pub priority: Option<i8>,
-    /// Keep these lines from workers for this long
-    #[arg(long, value_name = "SECONDS", value_parser = units::retention, help_heading = "Queues")]
-    pub delay: Option<Duration>,
-    #[command(flatten)]
-    pub queue_rules: QueueRules,
-    #[command(flatten)]
-    pub linking: Linking,
-}
-
-impl Send {
-    pub fn ring(&self) -> &Path {
-        self.ring.as_deref().expect("a ring is required, unless a database is given")
-    }
-}
-
-#[derive(Args)]
-pub struct Recv {
-    /// The consumer's name
-    #[arg(long, value_name = "NAME", required_unless_present = "group")]
-    consumer: Option<String>,
-    /// Be one of this group's members, which share the database and the work, instead of a consumer
-    #[arg(long, value_name = "NAME", conflicts_with = "consumer", requires = "database")]
-    pub group: Option<String>,
-    /// How many partitions the group has, for life [default: 16]
-    #[arg(long, value_name = "N", conflicts_with = "consumer", value_parser = dispatch::partitions())]
-    pub partitions: Option<u16>,
-    /// How long this member may be silent before the others take its partitions [default: 10]
-    #[arg(long, value_name = "SECONDS", conflicts_with = "consumer", value_parser = units::seconds)]
-    pub lease: Option<Duration>,
-    /// Follow the producers that match, where * is any text (repeatable) [default: all]
-    #[arg(long, value_name = "PATTERN")]
-    pub from: Vec<String>,
-    /// Append each op to FILE exactly once, keeping the position in FILE.position
-    #[arg(long, value_name = "FILE", conflicts_with = "database")]
-    pub out: Option<PathBuf>,
-    /// Put the producer and the seq before each op, with a tab after each
-    #[arg(long, conflicts_with = "database")]
-    pub label: bool,
-    /// Where to begin in a producer that is new: first, earliest, latest, a seq, or @ and a Unix time
-    #[arg(long, value_name = "WHERE", default_value = "first", value_parser = units::start)]
-    pub start: Start,
-    /// Take only the ops whose keys begin so; it is kept with the position, and cannot be changed
-    #[arg(long, value_name = "TEXT")]
-    key_prefix: Option<String>,
-    /// The bytes of each producer that may be on their way [default: 4MiB, and more on a long link]
-    #[arg(long, value_name = "SIZE", value_parser = units::size)]
-    pub window: Option<u64>,
-    /// Have no ops kept for this consumer, and do not count as one for `send`
-    #[arg(long)]
-    observe: bool,
-    /// What to do with ops that the producer's history turns out to lack
-    #[arg(long, value_name = "POLICY", default_value = "halt")]
-    pub on_fork: OnFork,
-    #[command(flatten)]
-    pub database: Database,
-    #[command(flatten)]
-    pub linking: Linking,
-}
-
-impl Recv {
-    pub fn consumer(&self) -> &str {
-        self.consumer.as_deref().expect("a consumer is required, unless a group is given")
-    }
-
-    pub fn filter(&self) -> Filter {
-        self.key_prefix.iter().fold(Filter::new(), Filter::key_prefix)
-    }
-
-    pub fn retention(&self) -> Retention {
-        if self.observe { Retention::Observer } else { Retention::Required }
-    }
-}
-
-#[derive(Args)]
-pub struct Relay {
-    /// The relay's name, by which holders know it as a consumer
-    #[arg(long, value_name = "NAME")]
-    pub name: String,
-    /// The directory of the copies, which is made if it is missing
-    #[arg(long, value_name = "DIR")]
-    pub dir: PathBuf,
-    /// Copy the producers that match, where * is any text (repeatable) [default: all]
-    #[arg(long, value_name = "PATTERN")]
-    pub from: Vec<String>,
-    /// The size of each new copy, which takes twice that on disk [default: 64MiB]
-    #[arg(long, value_name = "SIZE", value_parser = units::size)]
-    pub ring_size: Option<u64>,
-    /// Where a new copy begins: first, earliest, latest, a seq, or @ and a Unix time
-    #[arg(long, value_name = "WHERE", default_value = "earliest", value_parser = units::start)]
-    pub start: Start,
-    /// What to do with ops that the producer's history turns out to lack
-    #[arg(long, value_name = "POLICY", default_value = "halt")]
-    pub on_fork: OnFork,
-    #[command(flatten)]
-    pub consumers: Expected,
-    #[command(flatten)]
-    pub linking: Linking,
 }

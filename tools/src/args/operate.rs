@@ -8,10 +8,10 @@ use super::Target;
 
 #[derive(Args)]
 pub struct Run {
-    /// A TOML file with the node's links, producers, consumers, relays, queues and rules
+    /// A TOML file with the node's links, producers, consumers, relays, queues, workers and rules
     #[arg(value_name = "CONFIG.toml")]
     pub config: PathBuf,
-    /// Only check the file and its certificates
+    /// Only check the file and all that it names, and say what would run
     #[arg(long)]
     pub check: bool,
 }

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::{ArgGroup, Args};
 
-use super::{Database, Linking};
+use super::{Database, Format, Linking};
 use crate::units;
 
 #[derive(Args)]
@@ -35,6 +35,15 @@ pub struct Export {
     /// Put the producer and the seq before each op, with a tab after each
     #[arg(long)]
     pub label: bool,
+    /// How to write each op
+    #[arg(long, value_name = "FORMAT", default_value = "plain")]
+    pub format: Format,
+}
+
+#[derive(Args)]
+pub struct Mend {
+    /// The directory of a ring that is not in use, or of one of a stopped relay's copies
+    pub dir: PathBuf,
 }
 
 /// A consumer that is held up. Without a sink it is one that runs, and --node or --connect says where.

@@ -2,6 +2,7 @@
 //!
 //! Its keys are the flags of the commands, so each table is turned into arguments and parsed as those.
 
+mod env;
 mod rules;
 
 use std::io::Read;
@@ -14,20 +15,30 @@ use clap::{Args, Command, FromArgMatches};
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
-pub use self::rules::Rules;
-use crate::args::{Linking, Queue, Recv, Relay, Send, Usage};
+pub use self::rules::{RuleSource, Rules};
+use crate::args::{Linking, Queue, Recv, Relay, Send, Usage, Work};
 
 const MAX_LEN: u64 = 1 << 20;
-const TABLES: [&str; 5] = ["producer", "consumer", "relay", "queue", "rule"];
+const TABLES: [&str; 6] = ["producer", "consumer", "relay", "queue", "worker", "rule"];
+
+/// The keys of a table that are not flags by the same name.
+#[derive(Clone, Copy, Default)]
+struct Keys {
+    /// The flag that `name` stands for, or `None` at the top of the file.
+    name: Option<&'static str>,
+    /// The key for what follows the flags on a command line.
+    operand: Option<&'static str>,
+}
 
 /// Each part is given with the place where it begins, as `FILE:LINE`.
 pub struct Config {
     pub linking: Linking,
-    pub rules: Option<Rules>,
+    pub has_rules: bool,
     pub producers: Vec<(String, Send)>,
     pub consumers: Vec<(String, Recv)>,
     pub relays: Vec<(String, Relay)>,
     pub queues: Vec<(String, Queue)>,
+    pub workers: Vec<(String, Work)>,
 }
 
 struct Source {
@@ -58,6 +69,13 @@ impl Source {
         }
     }
 
+    /// Its tables, with the values that they take from the environment.
+    fn document(&self) -> Result<Spanned<DeTable<'_>>, Usage> {
+        let mut document = DeTable::parse(&self.text).map_err(|error| self.explain(&error))?;
+        env::substitute(self, document.get_mut())?;
+        Ok(document)
+    }
+
     fn place(&self, span: Range<usize>) -> String {
         let line = 1 + self.text.bytes().take(span.start).filter(|&byte| byte == b'\n').count();
         format!("{}:{line}", self.path.display()).replace(char::is_control, " ")
@@ -86,12 +104,11 @@ impl Source {
         self.fault(span, format!("{}{hint}", error.message()))
     }
 
-    /// `name` is the flag that the key `name` stands for, or `None` at the top of the file.
     fn parse<T: Args + FromArgMatches>(
         &self,
         table: &DeTable<'_>,
         start: Range<usize>,
-        name: Option<&str>,
+        Keys { name, operand }: Keys,
     ) -> Result<T, Usage> {
         let [command, of_node] = [T::augment_args, Linking::augment_args]
             .map(|add| add(Command::new("").no_binary_name(true)));
@@ -102,7 +119,7 @@ impl Source {
         };
         let (known, of_node, mut words, mut spans) =
             (flags(&command), flags(&of_node), Vec::new(), Vec::new());
-        let mut input = None;
+        let mut operands = Vec::new();
         for (key, value) in
             table.iter().filter(|(key, _)| name.is_some() || !TABLES.contains(&&**key.get_ref()))
         {
@@ -111,13 +128,8 @@ impl Source {
                 .filter(|_| text == "name")
                 .map_or_else(|| text.replace('_', "-"), String::from);
             match value.get_ref() {
-                value if name == Some("producer") && text == "input" => {
-                    input = Some(
-                        value
-                            .as_str()
-                            .ok_or_else(|| fault("`input` is one path, in quotes".into()))?
-                            .to_owned(),
-                    )
+                value if operand == Some(text) => {
+                    operands = operands_of(text, value).map_err(|reason| fault(reason.into()))?;
                 }
                 _ if name.is_some() && of_node.contains(&flag) => {
                     return Err(fault(format!(
@@ -128,12 +140,10 @@ impl Source {
                     let own = known.iter().filter(|flag| {
                         name.is_none() || !of_node.contains(flag) && Some(flag.as_str()) != name
                     });
-                    let more = if name == Some("producer") {
-                        "name, input"
-                    } else if name.is_some() {
-                        "name"
-                    } else {
-                        "[[producer]], [[consumer]], [[relay]], [[queue]], [[rule]]"
+                    let more = match (name, operand) {
+                        (None, _) => TABLES.map(|table| format!("[[{table}]]")).join(", "),
+                        (Some(_), None) => "name".into(),
+                        (Some(_), Some(operand)) => format!("name, {operand}"),
                     };
                     let keys = Vec::from_iter(own.map(|flag| flag.replace('-', "_"))).join(", ");
                     return Err(fault(format!(
@@ -147,7 +157,10 @@ impl Source {
             }
             spans.push((flag, key.span()));
         }
-        words.extend(input.into_iter().flat_map(|path| ["--".into(), path]));
+        if operand == Some("command") && operands.is_empty() {
+            return Err(self.fault(start, "`command` is missing here"));
+        }
+        words.extend(["--".into()].into_iter().chain(operands));
         let parsed =
             command.try_get_matches_from(words).and_then(|matches| T::from_arg_matches(&matches));
         parsed.map_err(|error| {
@@ -186,13 +199,15 @@ impl Source {
         &self,
         top: &DeTable<'_>,
         kind: &str,
-        name: &str,
+        name: &'static str,
+        operand: Option<&'static str>,
     ) -> Result<Vec<(String, T)>, Usage> {
         let Some(value) = top.get(kind) else { return Ok(Vec::new()) };
         let parse = |table: &Spanned<DeValue<'_>>| match table.get_ref() {
-            DeValue::Table(keys) => {
-                Ok((self.place(table.span()), self.parse(keys, table.span(), Some(name))?))
-            }
+            DeValue::Table(keys) => Ok((
+                self.place(table.span()),
+                self.parse(keys, table.span(), Keys { name: Some(name), operand })?,
+            )),
             _ => Err(self.fault(
                 table.span(),
                 format!("write each {kind} as a table that begins with [[{kind}]]"),
@@ -203,6 +218,19 @@ impl Source {
             _ => parse(value).map(|one| vec![one]),
         }
     }
+}
+
+/// A producer's `input` is one word of a command line, and a worker's `command` is several.
+fn operands_of(key: &str, value: &DeValue<'_>) -> Result<Vec<String>, &'static str> {
+    let text = |value: &DeValue<'_>| value.as_str().map(String::from);
+    if key == "input" {
+        return text(value).map(|path| vec![path]).ok_or("`input` is one path, in quotes");
+    }
+    let words =
+        value.as_array().and_then(|words| words.iter().map(|word| text(word.get_ref())).collect());
+    words.ok_or(
+        r#"`command` is a list of a program and its arguments, such as ["python3", "mail.py"]"#,
+    )
 }
 
 /// The flag that an error is about, and the error in terms of keys.
@@ -258,15 +286,20 @@ fn reword(error: &clap::Error, name: Option<&str>) -> (String, String) {
 impl Config {
     pub fn read(path: &Path) -> anyhow::Result<Self> {
         let source = Source::read(path)?;
-        let top =
-            DeTable::parse(&source.text).map_err(|error| source.explain(&error))?.into_inner();
-        Ok(Self {
-            linking: source.parse(&top, 0..0, None)?,
-            producers: source.tables(&top, "producer", "producer")?,
-            consumers: source.tables(&top, "consumer", "consumer")?,
-            relays: source.tables(&top, "relay", "name")?,
-            queues: source.tables(&top, "queue", "queue")?,
-            rules: Rules::parse(&source)?,
-        })
+        let document = source.document()?;
+        let top = document.get_ref();
+        let mut config = Self {
+            linking: source.parse(top, 0..0, Keys::default())?,
+            producers: source.tables(top, "producer", "producer", Some("input"))?,
+            consumers: source.tables(top, "consumer", "consumer", None)?,
+            relays: source.tables(top, "relay", "name", None)?,
+            queues: source.tables(top, "queue", "queue", None)?,
+            workers: source.tables(top, "worker", "queue", Some("command"))?,
+            has_rules: Rules::parse(&source, document.clone())?.is_some(),
+        };
+        // These look at the node's links, as they do at their own when each is a command.
+        config.producers.iter_mut().for_each(|(_, args)| args.linking = config.linking.clone());
+        config.workers.iter_mut().for_each(|(_, args)| args.linking = config.linking.clone());
+        Ok(config)
     }
 }

@@ -1,21 +1,45 @@
 //! Who may do what: the `[[rule]]` tables of a file. All that no rule allows is denied.
 
-use std::path::Path;
+use std::path::PathBuf;
 
 use oncewire::Action;
 use serde::{Deserialize, Deserializer};
+use toml::Spanned;
+use toml::de::DeTable;
 use wildmatch::WildMatchPattern;
 
 use super::Source;
 use crate::admin;
 use crate::args::Usage;
 
-#[derive(Deserialize)]
+/// Where a node's rules are written.
+pub enum RuleSource {
+    Nowhere,
+    /// A file that is there for its rules, and so must have some.
+    File(PathBuf),
+    /// A node's config, which may have some.
+    Config(PathBuf),
+}
+
+impl RuleSource {
+    pub fn read(&self) -> anyhow::Result<Option<Rules>> {
+        let (Self::File(path) | Self::Config(path)) = self else { return Ok(None) };
+        let source = Source::read(path)?;
+        match Rules::parse(&source, source.document()?)? {
+            None if matches!(self, Self::File(_)) => {
+                Err(source.fault(0..0, "there is no [[rule]] in this file").into())
+            }
+            rules => Ok(rules),
+        }
+    }
+}
+
+#[derive(Clone, Deserialize)]
 pub struct Rules {
     rule: Option<Vec<Rule>>,
 }
 
-#[derive(Deserialize)]
+#[derive(Clone, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Rule {
     peer: Texts,
@@ -39,7 +63,7 @@ struct Rule {
 }
 
 /// One text, or a list.
-#[derive(Default)]
+#[derive(Clone, Default, PartialEq)]
 struct Texts(Vec<String>);
 
 impl<'de> Deserialize<'de> for Texts {
@@ -65,15 +89,22 @@ impl Texts {
 }
 
 impl Rules {
-    pub fn read(path: &Path) -> anyhow::Result<Self> {
-        let source = Source::read(path)?;
-        Ok(Self::parse(&source)?
-            .ok_or_else(|| source.fault(0..0, "there is no [[rule]] in this file"))?)
+    pub(super) fn parse(
+        source: &Source,
+        document: Spanned<DeTable<'_>>,
+    ) -> Result<Option<Self>, Usage> {
+        let rules = Self::deserialize(toml::de::Deserializer::from(document))
+            .map_err(|error| source.explain(&error))?;
+        Ok(rules.rule.is_some().then_some(rules))
     }
 
-    pub(super) fn parse(source: &Source) -> Result<Option<Self>, Usage> {
-        let rules: Self = toml::from_str(&source.text).map_err(|error| source.explain(&error))?;
-        Ok(rules.rule.is_some().then_some(rules))
+    fn about(&self, peer: &str) -> impl Iterator<Item = &Rule> {
+        self.rule.iter().flatten().filter(move |rule| rule.peer.cover(peer))
+    }
+
+    pub fn is_same_for(&self, peer: &str, other: &Self) -> bool {
+        let grants = |rule: &Rule| Rule { peer: Texts::default(), ..rule.clone() };
+        self.about(peer).map(grants).eq(other.about(peer).map(grants))
     }
 
     pub fn has_administrator(&self) -> bool {
@@ -81,7 +112,7 @@ impl Rules {
     }
 
     pub fn allow(&self, peer: &str, action: Action<'_>) -> bool {
-        self.rule.iter().flatten().filter(|rule| rule.peer.cover(peer)).any(|rule| match action {
+        self.about(peer).any(|rule| match action {
             Action::Link => true,
             Action::Supply { producer, .. } => rule.supply.cover(producer),
             Action::Read { producer, key_prefix, .. } => {

@@ -22,6 +22,7 @@ use super::tally::Checker;
 use crate::args::{Addresses, Serve};
 use crate::console::Console;
 use crate::security::Security;
+use crate::service::Service;
 use crate::signals::{self, TICK};
 
 pub fn serve(args: &Serve) -> anyhow::Result<()> {
@@ -34,7 +35,8 @@ pub fn serve(args: &Serve) -> anyhow::Result<()> {
         std::thread::spawn(|| (io::copy(&mut io::stdin(), &mut io::sink()), signals::stop()));
     }
     let listeners = Listeners::bind(&args.addresses, &console)?;
-    while !signals::should_stop() {
+    let mut service = Service::ready();
+    while service.goes_on() {
         console.progress(|| "waiting for `oncewire load`".into());
         let Some((plan, dials)) = meet(&listeners, &args.addresses, &console) else { continue };
         console.progress(|| "serving a test".into());

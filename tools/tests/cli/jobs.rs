@@ -8,10 +8,6 @@ use rustix::process::Signal;
 
 use crate::support::*;
 
-fn lines(site: &Site, name: &str) -> Vec<String> {
-    String::from_utf8(site.read(name)).unwrap().lines().map(String::from).collect()
-}
-
 fn script(site: &Site, text: &str) {
     fs::write(site.path("job.sh"), text).unwrap();
 }
@@ -30,7 +26,7 @@ fn a_commands_status_decides_its_jobs_end_and_dead_letters_can_be_replayed() {
     site.start("work --queue q --connect @ -- ./missing").ends(1, "cannot run");
     let mut work = site.start("work --queue q --time-limit 1.5 --connect @ -- sh job.sh");
     sending.ends(0, "2 completed, 2 dead");
-    let mut log = lines(&site, "log");
+    let mut log = site.lines("log");
     let epoch = log[0][3..log[0].len() - 2].to_owned();
     log.iter_mut().for_each(|line| *line = line.replace(&epoch, ""));
     log.sort();
@@ -51,7 +47,7 @@ fn a_commands_status_decides_its_jobs_end_and_dead_letters_can_be_replayed() {
     site.start("dead r --queue q --replay").ends(0, "replayed: 1 of 1");
     fs::write(site.path("mended"), "").unwrap();
     site.start(send).ends(0, "");
-    assert_eq!(lines(&site, "log")[6..], [format!("p:4{epoch} 1")]);
+    assert_eq!(site.lines("log")[6..], [format!("p:4{epoch} 1")]);
     work.signal(Signal::TERM).ends(0, "");
 }
 
@@ -69,11 +65,11 @@ fn a_long_command_keeps_its_lease_and_a_stopped_worker_gives_its_job_back() {
     let mut queue = site.start("queue --queue q --dir q --lease 2 --listen @");
     site.start("send --producer p --ring r --expect q --connect @ /dev/null").ends(0, "");
     let mut first = site.start("work --queue q --grace 3 --connect @ -- sh job.sh 600");
-    eventually(|| lines(&site, "log") == ["urgent 1"]);
+    eventually(|| site.lines("log") == ["urgent 1"]);
     first.signal(Signal::TERM).ends(0, "");
     let _second = site.start("work --queue q --connect @ -- sh job.sh 0");
-    eventually(|| lines(&site, "log").len() == 4);
-    assert_eq!(lines(&site, "log"), ["urgent 1", "urgent 1", "plain 1", "idle 1"]);
+    eventually(|| site.lines("log").len() == 4);
+    assert_eq!(site.lines("log"), ["urgent 1", "urgent 1", "plain 1", "idle 1"]);
     queue.signal(Signal::TERM).ends(0, "");
 }
 
@@ -90,7 +86,7 @@ fn every_job_is_run_and_ends_once_while_the_producer_and_its_workers_are_killed_
     let (commands, mut rng) = ([send, work, work], fastrand::Rng::with_seed(1));
     let mut running = commands.map(|args| site.start(args));
     for goal in (0..COUNT as usize * 3 / 4).step_by(30) {
-        eventually(|| lines(&site, "log").len() >= goal);
+        eventually(|| site.lines("log").len() >= goal);
         let victim = rng.usize(..3);
         if rng.u8(..3) == 0 && !running[victim].has_ended() {
             running[victim].signal(Signal::STOP);
@@ -103,7 +99,7 @@ fn every_job_is_run_and_ends_once_while_the_producer_and_its_workers_are_killed_
     }
     running[0].ends(0, "0 waiting, 0 leased, 594 completed, 6 dead");
     assert!(
-        BTreeSet::from_iter(lines(&site, "log").iter().map(|line| line.parse::<u64>().unwrap()))
+        BTreeSet::from_iter(site.lines("log").iter().map(|line| line.parse::<u64>().unwrap()))
             .into_iter()
             .eq(1..=COUNT)
     );

@@ -41,11 +41,13 @@ fn a_mistake_in_a_config_is_named_with_its_line() {
         site.start("run --check node.toml").ends(2, &format!("node.toml{reason}"));
     }
     site.write("node.toml", "\u{feff}connect = '127.0.0.1:1'\r\n[consumer]\r\nname = 'c'\r\nout = 'o'\r\non-fork = 'halt'");
-    site.start("run --check node.toml").ends(0, "[0, 1, 0, 0]");
+    site.start("run --check node.toml").ends(0, r#"consumer "c" appends to "o""#);
     let manual = include_str!("../../../docs/operating.md");
-    site.write("node.toml", manual.split("```toml\n").nth(1).unwrap().split("```").next().unwrap());
+    let sample = manual.split("```toml\n").nth(1).unwrap().split("```").next().unwrap();
+    site.write("node.toml", sample.replace("0.0.0.0:7400", &site.address).replace(":9400", ":0"));
     site.start("cert office").ends(0, "");
-    site.start("run --check node.toml").ends(0, "[1, 1, 1, 0]");
+    site.start("init --sqlite office.db").ends(0, "");
+    site.start("run --check node.toml").ends(0, r#"producer "invoices""#);
     assert!(site.start("completions bash").ends(0, "").stdout().contains("--expect-group"));
 }
 

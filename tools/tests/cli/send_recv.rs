@@ -10,10 +10,6 @@ use crate::support::*;
 
 const SEND: &str = "send --producer p --ring ring --ring-size 64KiB";
 
-fn numbered(count: u32) -> String {
-    (1..=count).map(|number| format!("{number}\n")).collect()
-}
-
 #[test]
 fn lines_are_sent_unchanged_whichever_end_dials() {
     for (sender, receiver) in [("--listen", "--connect"), ("--connect", "--listen")] {

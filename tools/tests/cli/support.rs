@@ -1,7 +1,7 @@
 //! Starting, watching and ending the processes of a test.
 
 use std::fs;
-
+use std::io::Write;
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 
@@ -9,6 +9,16 @@ pub use oncewire_testkit::eventually;
 use rustix::process::{Pid, Signal, kill_process};
 
 pub const ONCEWIRE: &str = env!("CARGO_BIN_EXE_oncewire");
+
+/// The lines `1` to `count`.
+pub fn numbered(count: u32) -> String {
+    tagged("", 1..=count)
+}
+
+/// A line for each number, with `tag` before it.
+pub fn tagged(tag: &str, numbers: std::ops::RangeInclusive<u32>) -> String {
+    numbers.map(|number| format!("{tag}{number}\n")).collect()
+}
 
 /// A directory to run in, and an address that stays free between runs.
 pub struct Site {
@@ -38,6 +48,48 @@ impl Site {
 
     pub fn write(&self, name: &str, text: impl AsRef<[u8]>) {
         fs::write(self.path(name), text).unwrap();
+    }
+
+    pub fn lines(&self, name: &str) -> Vec<String> {
+        String::from_utf8(self.read(name)).unwrap().lines().map(String::from).collect()
+    }
+
+    pub fn append(&self, name: &str, text: impl AsRef<[u8]>) {
+        let file = fs::File::options().append(true).create(true).open(self.path(name));
+        file.unwrap().write_all(text.as_ref()).unwrap();
+    }
+
+    pub fn rename(&self, from: &str, to: &str) {
+        fs::rename(self.path(from), self.path(to)).unwrap();
+    }
+
+    pub fn make_fifo(&self, name: &str) {
+        rustix::fs::mkfifoat(rustix::fs::CWD, self.path(name), 0o600.into()).unwrap();
+    }
+
+    /// A node's name that no other test has.
+    pub fn node(&self) -> String {
+        format!("at-{}", self.address)
+    }
+
+    /// Writes `node.toml`, for a node of that name which listens on the site's address.
+    pub fn configure(&self, tables: &str) {
+        self.write(
+            "node.toml",
+            format!("node = '{}'\nlisten = '{}'\n{tables}\n", self.node(), self.address),
+        );
+    }
+
+    /// What `oncewire status` shows of that node, or nothing if it does not answer.
+    pub fn status(&self) -> String {
+        let mut status = self.start(&format!("status --node {}", self.node()));
+        eventually(|| status.has_ended());
+        status.stdout()
+    }
+
+    /// The ops in a ring, as lines.
+    pub fn export(&self, args: &str) -> String {
+        self.start(&format!("export {args}")).ends(0, "").stdout()
     }
 
     /// The arguments are split at spaces, and `@` stands for the site's address.
@@ -81,6 +133,18 @@ impl Running {
 
     pub fn signal(&mut self, signal: Signal) -> &mut Self {
         kill_process(Pid::from_child(&self.child), signal).unwrap();
+        self
+    }
+
+    pub fn kill(&mut self) {
+        self.child.kill().and_then(|()| self.child.wait()).unwrap();
+    }
+
+    /// Waits until stderr has `message`.
+    #[track_caller]
+    pub fn says(&mut self, message: &str) -> &mut Self {
+        eventually(|| self.stderr().contains(message) || self.has_ended());
+        assert!(self.stderr().contains(message), "{}", self.stderr());
         self
     }
 

@@ -1,0 +1,253 @@
+//! Which files a log has been rotated to, and which of them is to be read next.
+
+use std::fs::Metadata;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+
+use serde::{Deserialize, Serialize};
+
+use super::file::{FileId, Fingerprint, LogFile, SAMPLE_LEN, began_ns, nanos};
+use super::names;
+
+/// How many files that wait their turn are kept open. Later ones are found again by their names.
+const MAX_OPEN: usize = 256;
+/// How many files of one instant a horizon tells apart.
+const MAX_TIES: usize = 32;
+
+/// The set of all files that began up to some time, in little space.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+struct Horizon {
+    until_ns: u64,
+    /// Those that began at just that time, as file times only move with the kernel's tick.
+    inodes: Vec<u64>,
+}
+
+impl Horizon {
+    fn covers(&self, file: &Metadata) -> bool {
+        let began = began_ns(file);
+        began < self.until_ns
+            || began == self.until_ns && self.inodes.contains(&FileId::of(file).inode)
+    }
+
+    fn include(&mut self, began_ns: u64, inode: u64) {
+        if began_ns > self.until_ns {
+            *self = Self { until_ns: began_ns, inodes: Vec::new() };
+        }
+        if began_ns == self.until_ns
+            && !self.inodes.contains(&inode)
+            && self.inodes.len() < MAX_TIES
+        {
+            self.inodes.push(inode);
+        }
+    }
+}
+
+/// What a bookmark keeps of the rotated files.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct History {
+    /// Those that have been read, or were there before the log was first followed.
+    done: Horizon,
+    /// Those that were there while the file being read still had the log's name. None of them
+    /// comes after that file, but one may be the copy that is made of it before it is truncated.
+    earlier: Horizon,
+    /// The file that had the log's name when none was being read. It is unread, whenever it began.
+    pub unread: Option<FileId>,
+}
+
+pub struct Rotation {
+    /// The log's path, as it was given.
+    pub path: PathBuf,
+    pub history: History,
+    /// The files that may still have to be read. Being open, they outlast compression and deletion.
+    open: Vec<Rc<LogFile>>,
+}
+
+impl Rotation {
+    pub fn new(path: PathBuf, history: History) -> Self {
+        Self { path, history, open: Vec::new() }
+    }
+
+    /// Counts the files that have been rotated so far as none of our business.
+    pub fn skip_existing(&mut self) -> io::Result<()> {
+        for (_, file) in self.list(names::is_rotated)? {
+            self.history.done.include(began_ns(&file), FileId::of(&file).inode);
+        }
+        Ok(())
+    }
+
+    /// Whether the file has the log's name now.
+    pub fn is_live(&self, file: &LogFile) -> bool {
+        FileId::at(&self.path) == Some(file.id)
+    }
+
+    /// The directory that the log really lies in, and its name there.
+    fn place(&self) -> (PathBuf, String) {
+        let target = self.path.read_link().map(|target| self.path.with_file_name(target));
+        let real = self.path.canonicalize().or(target).unwrap_or_else(|_| self.path.clone());
+        let name = real.file_name().unwrap_or_default().to_string_lossy().into_owned();
+        (real.parent().unwrap_or(Path::new("/")).into(), name)
+    }
+
+    /// The files beside the log whose names `is_wanted` takes, given the log's own.
+    fn list(&self, is_wanted: fn(&str, &str) -> bool) -> io::Result<Vec<(PathBuf, Metadata)>> {
+        let (dir, log) = self.place();
+        let entries = match dir.read_dir() {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
+            Err(error) => return Err(io::Error::other(format!("cannot list {dir:?}: {error}"))),
+            Ok(entries) => entries.flatten(),
+        };
+        let wanted = entries.filter(|entry| is_wanted(&log, &entry.file_name().to_string_lossy()));
+        let mut files =
+            Vec::from_iter(wanted.filter_map(|entry| Some((entry.path(), entry.metadata().ok()?))));
+        files.retain(|(_, file)| file.is_file());
+        files.sort_by_key(|(_, file)| (began_ns(file), FileId::of(file).inode));
+        Ok(files)
+    }
+
+    /// Opens the log's files that are not done with. Returns false if they were being renamed
+    /// meanwhile, so that one may have been missed.
+    pub fn look(&mut self) -> io::Result<bool> {
+        let identify = |files: &[(PathBuf, Metadata)]| {
+            Vec::from_iter(files.iter().map(|(path, file)| (path.clone(), FileId::of(file))))
+        };
+        let (live, files) = (LogFile::open(&self.path)?, self.list(names::is_rotated)?);
+        for (path, file) in files
+            .iter()
+            .filter(|(_, file)| self.is_unread(file, &self.history.done))
+            .take(MAX_OPEN)
+            .collect::<Vec<_>>()
+        {
+            if !self.is_open(FileId::of(file)) {
+                self.keep(LogFile::open(path)?);
+            }
+        }
+        let live_id = live.as_ref().map(|live| live.id);
+        self.keep(live);
+        Ok(identify(&files) == identify(&self.list(names::is_rotated)?)
+            && FileId::at(&self.path) == live_id)
+    }
+
+    fn is_open(&self, id: FileId) -> bool {
+        self.open.iter().any(|file| file.id == id)
+    }
+
+    fn keep(&mut self, file: Option<LogFile>) {
+        let has_room = self.open.len() < 2 * MAX_OPEN;
+        let new = file.filter(|file| !self.is_open(file.id) && (has_room || self.is_live(file)));
+        self.open.extend(new.map(Rc::new));
+    }
+
+    fn is_unread(&self, file: &Metadata, horizon: &Horizon) -> bool {
+        !horizon.covers(file) || self.history.unread == Some(FileId::of(file))
+    }
+
+    /// The file that has the log's name, as of the last look.
+    pub fn live(&self) -> Option<Rc<LogFile>> {
+        let id = FileId::at(&self.path)?;
+        self.open.iter().find(|file| file.id == id).cloned()
+    }
+
+    /// Notes that the file being read has had the log's name, and its lines, since before the last look.
+    pub fn note_still_live(&mut self, current: &LogFile) -> io::Result<()> {
+        for file in self.open.iter().filter(|file| file.id != current.id) {
+            self.history.earlier.include(began_ns(&file.metadata()?), file.id.inode);
+        }
+        // Only the newest few can be a copy that a truncation is about to follow.
+        let excess = self.open.len().saturating_sub(MAX_TIES);
+        self.open.drain(..excess);
+        Ok(())
+    }
+
+    /// The rotated files with lines that come after those of `current`, oldest first.
+    pub fn waiting(&self, current: Option<FileId>) -> io::Result<Vec<Rc<LogFile>>> {
+        let (live, log, mut waiting) = (self.live(), self.place().1, Vec::new());
+        for file in self.open.iter().filter(|file| Some(file.id) != current) {
+            let about = file.metadata()?;
+            let is_part_of_live = match &live {
+                Some(live) => live.id == file.id || file.is_being_copied_from(live)?,
+                None => false,
+            };
+            let History { done, earlier, .. } = &self.history;
+            if about.len() > 0
+                && !is_part_of_live
+                && self.is_unread(&about, done)
+                && self.is_unread(&about, earlier)
+            {
+                // A file that outlived copies of itself comes after those.
+                let time = if done.covers(&about) {
+                    about.modified().map_or(0, nanos)
+                } else {
+                    began_ns(&about)
+                };
+                waiting.push((time, file.clone()));
+            }
+        }
+        if waiting.len() > 1 {
+            let listed = self.list(names::is_rotated)?;
+            waiting.sort_by_cached_key(|(time, file)| {
+                let found = listed.iter().find(|(_, about)| FileId::of(about) == file.id);
+                let name = found.and_then(|(path, _)| path.file_name()).unwrap_or_default();
+                let modified = found.and_then(|(_, about)| about.modified().ok());
+                (*time, modified, names::age_order(&log, &name.to_string_lossy()))
+            });
+        }
+        Ok(waiting.into_iter().map(|(_, file)| file).collect())
+    }
+
+    /// Finds a file by its identity, under any name in the log's directory.
+    pub fn find(&mut self, id: FileId) -> io::Result<Option<Rc<LogFile>>> {
+        if !self.is_open(id) {
+            let files = self.list(|_, _| true)?;
+            if let Some((path, _)) = files.iter().find(|(_, file)| FileId::of(file) == id) {
+                self.keep(LogFile::open(path)?);
+            }
+        }
+        Ok(self.open.iter().find(|file| file.id == id).cloned())
+    }
+
+    /// Finds the longest copy of the file `original`, of which `read` has been read.
+    pub fn find_copy(
+        &self,
+        original: FileId,
+        read: &Fingerprint,
+    ) -> io::Result<Option<Rc<LogFile>>> {
+        let mut best: Option<(u64, &Rc<LogFile>)> = None;
+        for file in self.open.iter().filter(|file| file.id != original) {
+            let is_copy = if self.is_live(file) {
+                // An editor or rsync replaces a file, but a new log may well begin as the last did.
+                read.end - read.start >= SAMPLE_LEN && file.matches(read)?
+            } else {
+                !self.history.done.covers(&file.metadata()?) && file.is_copy_of(read)?
+            };
+            let len = file.len()?;
+            if is_copy && best.is_none_or(|(best_len, _)| len > best_len) {
+                best = Some((len, file));
+            }
+        }
+        Ok(best.map(|(_, file)| file.clone()))
+    }
+
+    /// Notes that a file has been read to its end, or with `None` that the one being read has gone.
+    pub fn finish(&mut self, file: Option<&LogFile>) -> io::Result<()> {
+        let History { done, earlier, .. } = &mut self.history;
+        earlier.inodes.iter().for_each(|&inode| done.include(earlier.until_ns, inode));
+        if let Some(file) = file {
+            done.include(began_ns(&file.metadata()?), file.id.inode);
+        }
+        let mut open = std::mem::take(&mut self.open);
+        open.retain(|file| {
+            self.is_live(file)
+                || file.metadata().is_ok_and(|about| self.is_unread(&about, &self.history.done))
+        });
+        self.open = open;
+        Ok(())
+    }
+
+    /// The compressed files whose last lines were written after `since_ns`.
+    pub fn compressed_since(&self, since_ns: u64) -> io::Result<Vec<PathBuf>> {
+        let mut files = self.list(names::is_compressed)?;
+        files.retain(|(_, file)| file.modified().is_ok_and(|time| nanos(time) > since_ns));
+        Ok(files.into_iter().map(|(path, _)| path).collect())
+    }
+}

@@ -1,0 +1,127 @@
+//! `oncewire work`: takes jobs from a queue, and has a command do them.
+
+mod each;
+pub mod guard;
+mod kept;
+mod pre_exec;
+mod process;
+mod slot;
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use indicatif::HumanCount;
+use oncewire::Node;
+use oncewire::jobs::{JobError, Worker};
+
+use self::guard::Guard;
+pub use self::process::check_command;
+use crate::args::Work;
+use crate::console::{Console, say};
+use crate::database::replica;
+use crate::service::Service;
+use crate::signals::{self, TICK};
+
+/// Each round trip to a queue waits for its disk, which would otherwise pace a kept command.
+const KEPT_PREFETCH: u32 = 64;
+
+/// What the threads of one worker share.
+struct Shared {
+    args: Work,
+    worker: Worker,
+    guard: Guard,
+    stopped_at: OnceLock<Instant>,
+    completed: AtomicU64,
+}
+
+impl Shared {
+    fn is_grace_over(&self) -> bool {
+        signals::should_stop()
+            && self.stopped_at.get_or_init(Instant::now).elapsed() >= self.args.grace
+    }
+}
+
+/// A worker, with a thread for each job that it may run at once.
+pub struct Workers {
+    shared: Arc<Shared>,
+    threads: Vec<JoinHandle<anyhow::Result<()>>>,
+    /// When to say that there is no such queue, if there is none by then.
+    hint_at: Option<Instant>,
+}
+
+/// The worker alone, which takes jobs but runs nothing.
+pub fn worker(node: &Node, args: &Work) -> anyhow::Result<Worker> {
+    // Jobs that are deleted as they are sent would be lost with the worker.
+    let prefetch =
+        args.prefetch.unwrap_or(if args.keep && !args.delete { KEPT_PREFETCH } else { 0 });
+    let builder = Worker::builder(&args.queue).prefetch(prefetch);
+    Ok(if args.delete { builder.receive_and_delete() } else { builder }.run(node)?)
+}
+
+impl Workers {
+    /// If a command cannot be run, the whole process is asked to stop, and `finish` says why.
+    pub fn start(node: &Node, args: &Work) -> anyhow::Result<Self> {
+        check_command(args)?;
+        let shared = Arc::new(Shared {
+            args: args.clone(),
+            guard: Guard::start()?,
+            worker: worker(node, args)?,
+            stopped_at: OnceLock::new(),
+            completed: AtomicU64::new(0),
+        });
+        let start = |number| {
+            let shared = shared.clone();
+            thread::Builder::new()
+                .spawn(move || slot::work(&shared, number).inspect_err(|_| signals::stop()))
+        };
+        let threads = (0..args.jobs).map(start).collect::<Result<_, _>>()?;
+        Ok(Self { shared, threads, hint_at: Some(Instant::now() + args.linking.timeout) })
+    }
+
+    pub fn tick(&mut self, node: &Node) {
+        let is_due = |at: &mut Instant| *at < Instant::now() && !node.peers().is_empty();
+        if self.hint_at.take_if(is_due).is_some() && self.shared.worker.queues().is_empty() {
+            say(format_args!(
+                "no linked node has a queue called {:?}: check the name",
+                self.shared.args.queue
+            ));
+        }
+    }
+
+    /// Takes no more jobs, and gives back those that have not begun.
+    pub fn begin_stop(&self) {
+        // It has only to begin: `finish` waits.
+        let _ = self.shared.worker.drain(Duration::ZERO);
+    }
+
+    /// Waits for the commands and the queue's answers after a stop. Returns how many jobs were completed.
+    pub fn finish(self) -> anyhow::Result<u64> {
+        self.begin_stop();
+        let outcomes = Vec::from_iter(
+            self.threads.into_iter().map(|thread| thread.join().expect("a panic is passed on")),
+        );
+        if self.shared.worker.drain(Duration::from_secs(1)) == Err(JobError::TimedOut) {
+            say("a queue has not answered, so its last jobs may be run again");
+        }
+        outcomes.into_iter().collect::<anyhow::Result<()>>()?;
+        Ok(self.shared.completed.load(Ordering::Relaxed))
+    }
+}
+
+pub fn run(args: &Work) -> anyhow::Result<()> {
+    args.linking.addresses.require("")?;
+    oncewire::check_name(&args.queue)?;
+    let console = Console::new(args.linking.verbose);
+    let node = args.linking.node("work", &replica(&args.queue), &console)?;
+    let mut workers = Workers::start(&node, args)?;
+    let mut service = Service::ready();
+    while service.goes_on() {
+        node.next_event(TICK).inspect(|event| console.event(event));
+        workers.tick(&node);
+    }
+    drop(service);
+    console.remark(format_args!("{} jobs completed", HumanCount(workers.finish()?)));
+    Ok(())
+}
