@@ -24,6 +24,8 @@ pub(super) struct Resolution {
 pub(super) struct Lane {
     /// Absent while a worker has it, and once the lane is closed.
     pub kit: Option<Box<Kit>>,
+    /// Whether it has been synced since its consumer was asked to stop.
+    has_had_last_sync: bool,
     pub is_closed: bool,
     /// The tracks that have entries, and those that have commits which are not durable.
     pub queued: Vec<usize>,
@@ -48,6 +50,7 @@ impl Lane {
         let (queued, unsynced, sync_at, load_at, retire_at, backoff, stall) = Default::default();
         Self {
             kit: Some(Box::new(kit)),
+            has_had_last_sync: false,
             is_closed: false,
             queued,
             unsynced,
@@ -80,11 +83,14 @@ impl Lane {
         self.load_at.or_else(|| timers.chain(self.sync_at).chain(self.retire_at).min())
     }
 
-    /// What a consumer that is stopping has left to do. A relay's rings sync by themselves.
-    pub fn last_duty(&self) -> Duty {
+    /// What a consumer that is stopping has left to do. A sink whose syncs lag gets just one more.
+    pub fn last_duty(&mut self) -> Duty {
         match self.load_at {
             None if self.retire_at.is_some() => Duty::Commit,
-            None if self.sync_at.is_some() && !self.is_sync_lagging => Duty::Sync,
+            None if self.sync_at.is_some() && !(self.is_sync_lagging && self.has_had_last_sync) => {
+                self.has_had_last_sync = true;
+                Duty::Sync
+            }
             _ => Duty::Close,
         }
     }

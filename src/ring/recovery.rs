@@ -80,13 +80,14 @@ impl Contents {
         disk: &dyn Disk,
         mapped: &mut [u8],
     ) -> io::Result<()> {
-        let (capacity, mut first_mended) = (mapped.len(), None);
+        let (capacity, mut first_mended, mut is_mapping_mended) = (mapped.len(), None, false);
         loop {
             self.scan_file(disk, RECORDS_AT, capacity, |index, records, _| {
                 // Writing equal bytes would only give the kernel pages to write back.
                 let place = &mut mapped[index..index + records.len()];
                 if place != records {
                     place.copy_from_slice(records);
+                    is_mapping_mended = true;
                 }
                 Ok(())
             })?;
@@ -101,6 +102,12 @@ impl Contents {
             }
             disk.write_at(&records[..len], RECORDS_AT + index as u64)?;
             first_mended.get_or_insert(first);
+        }
+        if is_mapping_mended {
+            self.repairs.push(format!(
+                "{MAPPED} has been mended from {SYNCED}, after damage or a power loss; any ops after op {} had their only copy there",
+                self.head.position.seq
+            ));
         }
         let Some(first) = first_mended else { return Ok(()) };
         self.repairs

@@ -12,7 +12,7 @@ use rustix::event::PollFlags;
 use super::appender::{Appender, NoLink, Outcome, Role};
 use super::input::Ending;
 use super::pipe::Pipe;
-use super::resume;
+use super::resume::{self, Agreement};
 use crate::lines::LineBuffer;
 use crate::signals::{self, TICK};
 use crate::stdio;
@@ -84,6 +84,7 @@ pub fn feed(file: File, resumes: bool, appender: &mut Appender) -> anyhow::Resul
         lines: LineBuffer::new(appender.max_line()),
         is_regular: kind.is_file(),
         has_ended: false,
+        stop: Stop::default(),
         is_resumable: (resumes || appender.producer.appended() == Seq(0))
             && !appender.args.skip_bad_lines,
         appender,
@@ -102,12 +103,23 @@ pub fn feed(file: File, resumes: bool, appender: &mut Appender) -> anyhow::Resul
     })
 }
 
+/// When a stop was first seen.
+#[derive(Default)]
+struct Stop(Option<Instant>);
+
+impl Stop {
+    fn is_overdue(&mut self) -> bool {
+        signals::should_stop() && self.0.get_or_insert_with(Instant::now).elapsed() > DRAIN
+    }
+}
+
 struct Stream<'a> {
     appender: &'a mut Appender,
     source: Box<dyn Source>,
     lines: LineBuffer,
     is_regular: bool,
     has_ended: bool,
+    stop: Stop,
     /// `--resume` counts every op in the ring, so it is right only if each is a line of this input.
     is_resumable: bool,
 }
@@ -115,31 +127,29 @@ struct Stream<'a> {
 impl Stream<'_> {
     /// Returns false if a stop cuts it short.
     fn resume(&mut self) -> anyhow::Result<bool> {
-        let Self { appender, source, lines, has_ended, .. } = self;
+        let Self { appender, source, lines, has_ended, stop, .. } = self;
         let read_more = |lines: &mut LineBuffer| {
             source.consume(lines.offset())?;
             if !*has_ended && source.read(lines, TICK)? == Supply::Ended {
                 *has_ended = true;
                 lines.finish();
             }
-            Ok(!*has_ended && !signals::should_stop())
+            Ok(!*has_ended && !stop.is_overdue())
         };
         let (ring, appended) = (appender.args.ring(), appender.producer.appended());
         let agreement =
             resume::pass_over(ring, (Seq(0), appended), &appender.decoder, lines, read_more)?;
-        if signals::should_stop() {
+        if matches!(agreement, Agreement::Shorter { .. }) && !*has_ended {
             return Ok(false);
         }
         resume::require(agreement, lines, appended).map(|()| true)
     }
 
     fn append_all(&mut self) -> anyhow::Result<Ending> {
-        let (mut stopped_at, mut wait_for_room) = (None, Duration::ZERO);
+        let mut wait_for_room = Duration::ZERO;
         loop {
             let is_stopping = signals::should_stop();
-            let is_overdue = is_stopping
-                && (self.is_regular
-                    || stopped_at.get_or_insert_with(Instant::now).elapsed() > DRAIN);
+            let is_overdue = is_stopping && self.is_regular || self.stop.is_overdue();
             let outcome = self.appender.append_next(&mut self.lines, wait_for_room)?;
             wait_for_room = Duration::ZERO;
             match outcome {

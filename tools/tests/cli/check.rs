@@ -42,7 +42,7 @@ fn it_refuses_all_that_run_would() {
         ("[[producer]]\nname = 'p'\nsqlite = 'missing.db'".into(), "oncewire init"),
         ("[[consumer]]\nname = 'c'\nout = 'notes'".into(), "not empty"),
         ("[[consumer]]\nname = 'c'\nout = 'missing/out'".into(), "missing/out"),
-        ("[[consumer]]\nname = 'c'\nout = 'o'\nwindow = 1".into(), "window"),
+        ("[[consumer]]\nname = 'c'\nout = 'o'\nfrom = ''".into(), "name"),
         ("[[consumer]]\nname = 'c'\nout = 'of-c'\nkey_prefix = 'eu'".into(), "filter"),
         (
             "[[consumer]]\nname = 'c'\nout = 'a'\n[[consumer]]\nname = 'c'\nout = 'b'".into(),

@@ -47,8 +47,12 @@ fn damage<'a>(site: &Site, names: &[&'a str], rng: &mut Rng) -> &'a str {
 }
 
 fn head(site: &Site) -> u64 {
+    seq_of(site, "head")
+}
+
+fn seq_of(site: &Site, mark: &str) -> u64 {
     let ring = site.start("inspect ring --json").ends(0, "").stdout();
-    serde_json::from_str::<serde_json::Value>(&ring).unwrap()["head"]["seq"].as_u64().unwrap()
+    serde_json::from_str::<serde_json::Value>(&ring).unwrap()[mark]["seq"].as_u64().unwrap()
 }
 
 /// Leaves a ring that was in mid-flow, and returns its last op.
@@ -66,8 +70,9 @@ fn fill_ring(site: &Site, rng: &mut Rng, stop: impl FnOnce(&mut Running, &mut Rn
 fn a_ring_with_one_damaged_file_keeps_its_ops_or_says_which_are_gone() {
     for_each_seed(40, |site, rng| {
         let last = fill_ring(site, rng, stop_or_kill);
-        let before = site.export("ring");
+        let (before, synced) = (site.export("ring"), seq_of(site, "synced"));
         let name = damage(site, &["ring/ring.synced", "ring/ring.synced", "ring/ring.mapped"], rng);
+        let len_left = site.read(name).len() as u64;
         let open = "send --producer p --ring ring --no-wait /dev/null";
         let mut send = site.start(open);
         eventually(|| send.has_ended());
@@ -77,12 +82,11 @@ fn a_ring_with_one_damaged_file_keeps_its_ops_or_says_which_are_gone() {
             site.start(open).ends(0, "");
         }
         let after = site.export("ring");
-        // Ops that were never synced have no second copy.
+        // Ops that were never synced have no second copy, and the last of them looks torn.
         if name == "ring/ring.mapped" && head(site) < last {
+            assert!(head(site) >= synced && before.starts_with(&after));
             assert!(
-                before.starts_with(&after) && send.stderr().contains("ring.mapped"),
-                "{}",
-                send.stderr()
+                site.path(name).metadata().unwrap().len() == len_left || !send.stderr().is_empty()
             );
         } else {
             assert!(

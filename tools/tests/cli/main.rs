@@ -19,6 +19,7 @@ mod operate;
 mod output;
 mod power;
 mod relays;
+mod released;
 mod security;
 mod send_recv;
 mod services;

@@ -70,6 +70,7 @@ fn a_file_that_is_emptied_or_deleted_goes_on_without_a_hole() {
     let harms: [fn(&Site); 2] =
         [|site| site.write("out", ""), |site| fs::remove_file(site.path("out")).unwrap()];
     publish(&send, "0\n");
+    eventually(|| site.read("out") == b"0\n");
     for (seq, harm) in (1..).zip(harms) {
         eventually(|| {
             site.start("inspect ring")
@@ -136,7 +137,7 @@ fn a_store_that_is_deleted_takes_nothing_more() {
         eventually(|| site.path("ring/ring.synced").exists() && is_durable(1));
         fs::remove_file(site.path(file)).or_else(|_| fs::remove_dir_all(site.path(file))).unwrap();
         publish(&send, "b\n");
-        consumer.says("removed");
+        consumer.says(file);
         // SQLite may begin a new log, in which case the op must be where a restart finds it.
         if is_durable(2) {
             consumer.kill();

@@ -150,9 +150,7 @@ impl Follower<'_> {
         let Stored { place: Place { current, history, .. }, stored_ns } = stored;
         self.rotation.history = history;
         self.look()?;
-        if let Some(unread) = self.rotation.history.unread
-            && self.rotation.find(unread)?.is_none()
-        {
+        if !self.rotation.find_unread()? {
             self.report_gone(
                 "the file that had its name has been compressed, moved or deleted unread",
             );
@@ -165,7 +163,10 @@ impl Follower<'_> {
         };
         let file = match self.rotation.find(mark.id)? {
             Some(file) if file.matches(&mark.fingerprint)? => Some(file),
-            _ => self.rotation.find_copy(mark.id, &mark.fingerprint)?,
+            truncated => {
+                truncated.iter().for_each(|file| self.rotation.note_unread(file.id));
+                self.rotation.find_copy(mark.id, &mark.fingerprint)?
+            }
         };
         let sent = mark.lines + (bookmark.last.0 - bookmark.seq.0.min(bookmark.last.0));
         let Some(file) = file else {
@@ -176,6 +177,7 @@ impl Follower<'_> {
         };
         let (is_live, is_short) =
             (self.rotation.is_live(&file), file.len()? < mark.fingerprint.end);
+        self.rotation.note_begun(file.id);
         self.cursor = Some(Cursor::at_mark(file, &mark)?);
         self.lines = LineBuffer::at(self.appender.max_line(), mark.offset, mark.lines);
         match self.pass_over(bookmark.seq, bookmark.last, !is_live)? {
@@ -338,15 +340,18 @@ impl Follower<'_> {
                 break;
             }
         }
-        let (next, history) = (next.or(begun), &mut self.rotation.history);
-        history.unread =
-            history.unread.filter(|_| next.is_some()).or(live.as_ref().map(|live| live.id));
+        let next = next.or(begun);
+        if next.is_none() && self.rotation.waiting(None)?.is_empty() {
+            // Otherwise the empty files of an idle log would pile up.
+            self.rotation.finish(None)?;
+        }
+        live.iter().for_each(|live| self.rotation.note_unread(live.id));
         let Some((cursor, lines)) = next else {
             let reason = format!("waiting for {:?}, which does not exist", self.rotation.path);
             self.appender.set_stall(live.is_none().then_some(reason));
             return Ok(false);
         };
-        history.unread.take_if(|id| *id == cursor.file.id);
+        self.rotation.note_begun(cursor.file.id);
         if cursor.fingerprint.start > 0 {
             self.appender.say(format_args!(
                 "passing over {} NUL bytes at the start of {:?}, as a truncation leaves them",
@@ -382,7 +387,9 @@ impl Follower<'_> {
     fn follow_truncation(&mut self) -> anyhow::Result<()> {
         self.look()?;
         let cursor = self.cursor.as_mut().expect("a file is being read");
+        self.rotation.note_unread(cursor.file.id);
         if let Some(copy) = self.rotation.find_copy(cursor.file.id, &cursor.fingerprint)? {
+            self.rotation.note_begun(copy.id);
             cursor.move_to(copy)?;
             return Ok(());
         }
@@ -406,6 +413,7 @@ impl Follower<'_> {
                 return Ok(());
             }
         }
+        self.look()?;
         let cursor = self.cursor.take().expect("a file is being read");
         self.rotation.finish(is_whole.then_some(&cursor.file))?;
         self.left = is_whole.then_some((cursor.file, cursor.fingerprint.end));

@@ -51,8 +51,9 @@ pub struct History {
     /// Those that were there while the file being read still had the log's name. None of them
     /// comes after that file, but one may be the copy that is made of it before it is truncated.
     earlier: Horizon,
-    /// The file that had the log's name when none was being read. It is unread, whenever it began.
-    pub unread: Option<FileId>,
+    /// Files that are still to be read although a horizon may cover them. A file that is truncated
+    /// again and again began before its copies, but its lines come after theirs.
+    unread: Vec<FileId>,
 }
 
 pub struct Rotation {
@@ -139,7 +140,7 @@ impl Rotation {
     }
 
     fn is_unread(&self, file: &Metadata, horizon: &Horizon) -> bool {
-        !horizon.covers(file) || self.history.unread == Some(FileId::of(file))
+        !horizon.covers(file) || self.history.unread.contains(&FileId::of(file))
     }
 
     /// The file that has the log's name, as of the last look.
@@ -174,13 +175,7 @@ impl Rotation {
                 && self.is_unread(&about, done)
                 && self.is_unread(&about, earlier)
             {
-                // A file that outlived copies of itself comes after those.
-                let time = if done.covers(&about) {
-                    about.modified().map_or(0, nanos)
-                } else {
-                    began_ns(&about)
-                };
-                waiting.push((time, file.clone()));
+                waiting.push((about.modified()?, file.clone()));
             }
         }
         if waiting.len() > 1 {
@@ -188,11 +183,33 @@ impl Rotation {
             waiting.sort_by_cached_key(|(time, file)| {
                 let found = listed.iter().find(|(_, about)| FileId::of(about) == file.id);
                 let name = found.and_then(|(path, _)| path.file_name()).unwrap_or_default();
-                let modified = found.and_then(|(_, about)| about.modified().ok());
-                (*time, modified, names::age_order(&log, &name.to_string_lossy()))
+                (*time, names::age_order(&log, &name.to_string_lossy()))
             });
         }
         Ok(waiting.into_iter().map(|(_, file)| file).collect())
+    }
+
+    /// Notes that a file is to be read from its start, whenever it began.
+    pub fn note_unread(&mut self, id: FileId) {
+        if !self.history.unread.contains(&id) {
+            self.history.unread.push(id);
+        }
+    }
+
+    pub fn note_begun(&mut self, id: FileId) {
+        self.history.unread.retain(|unread| *unread != id);
+    }
+
+    /// Finds the unread files again after a restart. Returns whether all are still there.
+    pub fn find_unread(&mut self) -> io::Result<bool> {
+        let mut has_all = true;
+        for id in self.history.unread.clone() {
+            if self.find(id)?.is_none() {
+                self.note_begun(id);
+                has_all = false;
+            }
+        }
+        Ok(has_all)
     }
 
     /// Finds a file by its identity, under any name in the log's directory.
@@ -228,18 +245,21 @@ impl Rotation {
         Ok(best.map(|(_, file)| file.clone()))
     }
 
-    /// Notes that a file has been read to its end, or with `None` that the one being read has gone.
+    /// Notes that a file has been read to its end, or with `None` that none is being read any more.
     pub fn finish(&mut self, file: Option<&LogFile>) -> io::Result<()> {
-        let History { done, earlier, .. } = &mut self.history;
+        let mut later = self.waiting(file.map(|file| file.id))?;
+        later.extend(self.live());
+        let History { done, earlier, unread } = &mut self.history;
         earlier.inodes.iter().for_each(|&inode| done.include(earlier.until_ns, inode));
         if let Some(file) = file {
             done.include(began_ns(&file.metadata()?), file.id.inode);
         }
+        later.retain(|file| file.metadata().is_ok_and(|about| done.covers(&about)));
+        *unread = later.iter().map(|file| file.id).collect();
         let mut open = std::mem::take(&mut self.open);
-        open.retain(|file| {
-            self.is_live(file)
-                || file.metadata().is_ok_and(|about| self.is_unread(&about, &self.history.done))
-        });
+        let is_needed =
+            |about: Metadata| about.len() > 0 && self.is_unread(&about, &self.history.done);
+        open.retain(|file| self.is_live(file) || file.metadata().is_ok_and(is_needed));
         self.open = open;
         Ok(())
     }
