@@ -1,6 +1,6 @@
 //! The mapped memory of a ring, and the rules by which threads share it.
 //!
-//! This is the only unsafe code in oncewire.
+//! This is the only unsafe code in the library.
 //!
 //! # Why it is sound
 //!

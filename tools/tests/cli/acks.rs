@@ -127,3 +127,11 @@ fn the_manuals_node_programs_publish_and_consume() {
     eventually(|| consumer.stdout() == "p 1: tea\np 2: cake\n" && durable(&site) == 2);
     consumer.kill();
 }
+
+#[test]
+fn the_manual_shows_the_programs_that_are_tested() {
+    let manual = include_str!("../../../docs/pipes.md");
+    assert!(manual.contains(include_str!("../../../examples/node/consume.mjs")));
+    assert!(manual.contains(include_str!("../../../examples/node/publish.mjs")));
+    assert!(manual.contains(include_str!("../../../examples/python/worker.py")));
+}
