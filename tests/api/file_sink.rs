@@ -112,3 +112,17 @@ fn a_checkpoint_survives_its_encoding_and_notices_any_change() {
         bytes[at] ^= 1;
     }
 }
+
+#[test]
+fn a_renamed_file_is_finished_and_its_positions_go_on_in_a_new_one() {
+    let mut setting = Setting::new();
+    let rotated = setting.out.with_extension("1");
+    let mut sink = FileSink::open(&setting.out).unwrap();
+    fs::rename(&setting.out, &rotated).unwrap();
+    sink.reopen().unwrap();
+    drop(sink);
+    assert_eq!(FileSink::verify(&setting.out).unwrap().position("p").seq, Seq(100));
+    setting.run(50).close().unwrap();
+    assert_eq!(fs::read(&rotated).unwrap(), lines(100));
+    assert_eq!(fs::read(&setting.out).unwrap(), lines(150)[lines(100).len()..]);
+}

@@ -20,6 +20,7 @@ mod peers;
 mod proxy;
 mod relays;
 mod release;
+mod resuming;
 mod retention;
 mod ring;
 mod security;

@@ -1,12 +1,14 @@
 //! Ops as lines, and lines as ops.
 
 pub mod json;
+mod key;
 
 use std::borrow::Cow;
 use std::io::Write;
 
 use oncewire::Op;
 
+use self::key::KeyBefore;
 use crate::args::{Format, Send, Usage};
 use crate::console::say;
 
@@ -57,14 +59,16 @@ pub struct Decoded<'a> {
 
 /// Reads lines as ops.
 pub enum Decoder {
-    Plain { key_before: Option<String> },
+    Plain { key_before: Option<KeyBefore> },
     Json,
 }
 
 impl Decoder {
     pub fn new(args: &Send) -> Result<Self, Usage> {
         match (args.format, &args.key_before) {
-            (Format::Plain, key_before) => Ok(Self::Plain { key_before: key_before.clone() }),
+            (Format::Plain, key_before) => {
+                Ok(Self::Plain { key_before: key_before.as_deref().map(KeyBefore::new) })
+            }
             (Format::Json, None) => Ok(Self::Json),
             (Format::Json, Some(_)) => Err(Usage(
                 "--key-before is for plain lines: with --format json, give each object a \"key\""
@@ -96,11 +100,8 @@ impl Decoder {
             _ if is_utf_16 => return Err(UTF_16.into()),
             Self::Json if text.trim_ascii().is_empty() => return Ok(None),
             Self::Json => return json::decode(text).map(Some),
-            Self::Plain { key_before: Some(end) } => {
-                let text = text.strip_suffix(b"\r").unwrap_or(text);
-                Some(&text[..memchr::memmem::find(text, end.as_bytes()).unwrap_or(text.len())])
-            }
+            Self::Plain { key_before: Some(before) } => Some(before.key(text)),
         };
-        Ok(Some(Decoded { payload: line.into(), key: key.map(Cow::from), headers: Vec::new() }))
+        Ok(Some(Decoded { payload: line.into(), key, headers: Vec::new() }))
     }
 }

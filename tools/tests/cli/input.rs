@@ -154,13 +154,13 @@ fn send_waits_for_the_writer_of_a_fifo_and_ends_with_it() {
 #[test]
 fn a_key_is_what_a_spreadsheets_user_sees_and_the_payload_stays_as_it_was() {
     let site = Site::new();
-    let input = "\u{feff}eu,1\r\nus,2\r\neu\r\n";
+    let input = "\u{feff}eu,1\r\nus,2\r\n\"eu\",3\r\neu\r\n";
     site.write("in", input);
     let _recv = site.start("recv --consumer c --key-prefix eu --out out --listen @");
     site.start("send --producer p --ring ring --ring-size 64KiB --key-before , --connect @ in")
-        .ends(0, "");
+        .ends(0, "all of it is its key");
     assert_eq!(site.read("out"), input.replace("us,2\r\n", "").as_bytes());
-    assert_eq!(site.export("ring --format json").matches(r#""key":"eu""#).count(), 2);
+    assert_eq!(site.export("ring --format json").matches(r#""key":"eu""#).count(), 3);
 
     site.write("in", b"\xff\xfee\0u\0,\0\n\0");
     site.start("send --producer p --ring ring --key-before , --no-wait in").ends(1, "UTF-16");
