@@ -18,8 +18,10 @@ pub enum FileSinkError {
     NotAFile(PathBuf),
     /// The file is not the one that its positions describe.
     #[error(
-        "{path:?} does not match its positions in {positions:?}: {reason}. Restore the two \
-         together, or move both away to start from the first op"
+        "{path:?} does not match its positions in {positions:?}: {reason}. {} the two \
+         together, or move both away to start from the first op",
+        // A reason of two sentences has a way out of its own.
+        if reason.contains(". ") { "Otherwise restore" } else { "Restore" }
     )]
     #[non_exhaustive]
     Mismatch {

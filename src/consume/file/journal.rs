@@ -156,6 +156,10 @@ impl Journal {
         Ok(())
     }
 
+    pub fn has_intact_copy(&self) -> bool {
+        read_entries(&self.copy_path).is_ok_and(|copy| copy.is_some_and(|copy| !copy.is_empty()))
+    }
+
     /// Makes whatever is appended next, which must be a `Synced` entry, start it afresh.
     pub fn restart(&mut self) {
         self.files = None;

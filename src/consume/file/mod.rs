@@ -127,9 +127,7 @@ impl FileSink {
         let index = File::open(index_path(path)).ok();
         let finding = recovery::examine(stored.as_ref(), path, output.as_ref(), index.as_ref());
         match finding.map_err(failed)?.verdict {
-            Verdict::Mismatch(reason) => {
-                Err(FileSinkError::Mismatch { path: path.into(), positions: journal.path, reason })
-            }
+            Verdict::Mismatch(reason) => Err(mismatch(path, &journal, reason)),
             Verdict::Same(state) | Verdict::Rotated(state, _) | Verdict::Gone { state, .. } => {
                 Ok(state.checkpoint)
             }
@@ -398,9 +396,18 @@ impl FileSink {
     }
 
     fn mismatch(&self, reason: &'static str) -> FileSinkError {
-        let (path, positions) = (self.path.clone(), self.journal.path.clone());
-        FileSinkError::Mismatch { path, positions, reason }
+        mismatch(&self.path, &self.journal, reason)
     }
+}
+
+/// The copy is not synced, so with no journal to judge it by, using it is left to an operator.
+fn mismatch(path: &Path, journal: &Journal, reason: &'static str) -> FileSinkError {
+    let reason = if reason == recovery::NO_POSITIONS && journal.has_intact_copy() {
+        "they are missing or damaged. Copy the intact `.position-copy` file to their path"
+    } else {
+        reason
+    };
+    FileSinkError::Mismatch { path: path.into(), positions: journal.path.clone(), reason }
 }
 
 fn refuse_later_version(path: &Path) -> Result<(), FileSinkError> {

@@ -15,6 +15,9 @@ use super::journal::{Entry, Lengths, Lineage, Stored};
 use super::output::{self, Output, checksum};
 use crate::consume::Checkpoint;
 
+pub(super) const NO_POSITIONS: &str =
+    "they are missing or damaged, and it is not empty or has been used";
+
 /// The lengths of the files, and the positions that go with them.
 #[derive(Clone, Default)]
 pub(super) struct State {
@@ -51,7 +54,7 @@ pub(super) fn examine(
     let Some(Stored { entries, newer_copy }) = stored else {
         let verdict = match len {
             0 => Verdict::Same(State::default()),
-            _ => Verdict::Mismatch("it is not empty, and they are missing"),
+            _ => Verdict::Mismatch(NO_POSITIONS),
         };
         return Ok(Finding { verdict, is_from_copy: false });
     };
@@ -74,9 +77,7 @@ fn judge(
     index: Option<&File>,
 ) -> io::Result<Verdict> {
     let Some(Entry::Synced { end, is_closed, checkpoint, lineage, .. }) = entries.first() else {
-        return Ok(Verdict::Mismatch(
-            "they are damaged, though the `.position-copy` file can be copied over them",
-        ));
+        return Ok(Verdict::Mismatch(NO_POSITIONS));
     };
     // The first release did not store which file it wrote.
     let is_other = |output: &Output| lineage.syncs > 0 && output.id != lineage.file;
@@ -101,7 +102,7 @@ fn judge(
     Ok(match output {
         Some(_) => Verdict::Gone { state, is_closed: *is_closed },
         None => Verdict::Mismatch(
-            "it is missing; if it has been rotated away, make an empty file in its place",
+            "it is missing. If it has been rotated away, make an empty file in its place",
         ),
     })
 }

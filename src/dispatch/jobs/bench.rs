@@ -99,6 +99,10 @@ pub(super) struct Answer {
 }
 
 impl Bench {
+    pub fn set_prefetch(&mut self, jobs: u32) {
+        self.prefetch = jobs;
+    }
+
     pub fn new(channel: Channel, prefetch: u32, deletes: bool, born: Instant) -> Self {
         let (parcels, arrivals, accounts, waiters, is_wanting, is_asking, taken, running) =
             Default::default();

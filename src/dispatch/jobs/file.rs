@@ -155,8 +155,7 @@ fn check(dir: &Path, last: Option<Commit>) -> Result<(), Fault> {
     }
     Err(format!(
         "{path:?} is damaged, missing or an older copy: it lacks jobs or outcomes that were synced. Restore \
-         the directory; or, to go on without them, remove {:?}",
-        dir.join(LAST_COMMIT)
+         the directory; or move it away, which keeps what is left, and start an empty queue"
     )
     .into())
 }

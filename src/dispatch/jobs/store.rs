@@ -179,7 +179,10 @@ impl Store {
         let storage = self.storage.as_deref_mut().expect("it has just been opened");
         let done = guarded(move || work(&mut open, storage).map(|result| (result, open)));
         let (result, open) = done.map_err(|fault| {
-            format!("{} has failed: {fault}. Mend the disk: nothing is lost", self.place)
+            format!(
+                "{} has failed: {fault}. It is tried again, and takes no more jobs meanwhile",
+                self.place
+            )
         })?;
         (self.tally, self.open) = (open.state.tally, Some(open));
         Ok(result)

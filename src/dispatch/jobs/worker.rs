@@ -16,6 +16,8 @@ use crate::dispatch::{channel, in_range};
 use crate::task::{Next, Place, Task};
 use crate::{Error, Fault, Node};
 
+const MAX_PREFETCH: u32 = 1 << 16;
+
 /// A worker that is being set up, from [`Worker::builder`].
 #[derive(Debug)]
 #[must_use = "a worker does nothing until it is run"]
@@ -49,7 +51,7 @@ impl WorkerBuilder {
     /// If the name or a setting is not valid, or the node has such a worker: clone that.
     pub fn run(self, node: &Node) -> Result<Worker, Error> {
         let Self { queue, prefetch, deletes } = self;
-        in_range("the prefetch", prefetch, 0..=1 << 16)?;
+        in_range("the prefetch", prefetch, 0..=MAX_PREFETCH)?;
         let channel = channel(node, &queue, [WORKER, QUEUE])?;
         let task = node.task(&format!("the worker for {queue:?}"), Place::Loop);
         channel.set_waker(task.waker());
@@ -108,6 +110,11 @@ impl Worker {
             waited?;
         }
         Err(JobError::Closed)
+    }
+
+    /// Changes its [prefetch](WorkerBuilder::prefetch), to at most 65,536. Jobs that are at hand stay so.
+    pub fn set_prefetch(&self, jobs: u32) {
+        self.shared().bench.lock().set_prefetch(jobs.min(MAX_PREFETCH));
     }
 
     /// The nodes whose queue it is linked with now, by name.

@@ -113,7 +113,7 @@ pub struct Work {
     /// Start the command once for each of --jobs, and give it job after job as JSON lines
     #[arg(long)]
     pub keep: bool,
-    /// How many more jobs to keep at hand [default: 0, or 64 with --keep and without --delete]
+    /// How many more jobs to keep at hand [default: 0; with --keep, 20 ms of work]
     #[arg(long, value_name = "N")]
     pub prefetch: Option<u32>,
     /// Kill a command that runs for longer, and count that as a failure [default: no limit]

@@ -4,7 +4,7 @@
 //! acknowledgements to the holders while the program is slow to read.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Once, OnceLock};
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
@@ -15,6 +15,7 @@ use serde::Deserialize;
 
 use super::stdout::{self, Failure};
 use crate::args::Recv;
+use crate::console::say;
 use crate::format::{Encoder, json};
 use crate::lines::{Line, LineBuffer};
 use crate::stdio;
@@ -64,6 +65,7 @@ struct Shared {
     unwritten: Mutex<Vec<u8>>,
     has_unwritten: Condvar,
     stdout_failure: Failure,
+    ahead_warning: Once,
     /// How stdin has ended, once it has.
     stdin_ending: OnceLock<Result<(), String>>,
 }
@@ -123,15 +125,16 @@ impl Shared {
             format!(r#"{reason}. Write only acknowledgements there, such as {{"producer":"orders","seq":12}}"#)
         })?;
         match self.ledgers.lock().get_mut(&producer) {
-            Some(ledger) if Seq(seq) <= ledger.committed.seq => {
-                ledger.acknowledge(Seq(seq));
-                Ok(())
-            }
-            _ => Err(format!(
-                "op {seq} of \"{}\" has not been written yet: acknowledge only ops that have been read",
-                json::excerpt(producer.as_bytes())
-            )),
+            Some(ledger) if Seq(seq) <= ledger.committed.seq => ledger.acknowledge(Seq(seq)),
+            // A program may begin by saying how far it got last time. Those ops still come, to be acknowledged.
+            _ => self.ahead_warning.call_once(|| {
+                say(format_args!(
+                    "op {seq} of \"{}\" has not been given out in this run, so its acknowledgement is ignored, as any other such will be",
+                    json::excerpt(producer.as_bytes())
+                ));
+            }),
         }
+        Ok(())
     }
 }
 
@@ -150,6 +153,7 @@ impl Acknowledged {
             unwritten: Mutex::default(),
             has_unwritten: Condvar::new(),
             stdout_failure: Failure::default(),
+            ahead_warning: Once::new(),
             stdin_ending: OnceLock::new(),
         });
         let (writer, reader) = (shared.clone(), shared.clone());

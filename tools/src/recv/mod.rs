@@ -153,7 +153,9 @@ fn follow(node: &Node, receiver: &mut Receiver, console: &Console) -> anyhow::Re
         if let Output::File(file) = &receiver.output
             && let Some(reason) = file.failed(MAX_FILE_FAILURES)
         {
-            bail!("{reason}. Mend that and run again: nothing is lost");
+            bail!(
+                "{reason}. Mend that and run again: ops that were not synced there are sent again"
+            );
         }
         match event {
             Some(Event::Halted { consumer: name, .. }) if name == consumer.name() => {}

@@ -123,8 +123,10 @@ impl Parts {
                 event => event.iter().for_each(|event| console.event(event)),
             }
             for receiver in &mut self.receivers {
-                if !receiver.tick()? {
-                    return Ok(());
+                if !receiver.tick()? && !signals::stops_within(TICK) {
+                    bail!(
+                        "a consumer has `ack`, but the program on the node's stdin and stdout has gone"
+                    );
                 }
             }
             self.workers.iter_mut().for_each(|workers| workers.tick(node));

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::FileTypeExt;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail};
@@ -12,6 +12,7 @@ use rustix::fs::{Access, Mode, OFlags};
 
 use super::appender::{Appender, Role};
 use super::socket::Socket;
+use super::stream::KeptFifo;
 use super::{follow, resume, stream};
 use crate::args::{Send, Usage};
 
@@ -63,6 +64,7 @@ pub enum Input {
     Stream {
         file: File,
         resumes: bool,
+        fifo: Option<KeptFifo>,
     },
     Log(PathBuf),
     Socket(Socket),
@@ -76,19 +78,16 @@ impl Input {
             Named::Stdin => {
                 let stdin =
                     io::stdin().as_fd().try_clone_to_owned().context("cannot read stdin")?;
-                Self::Stream { file: stdin.into(), resumes: args.resume }
+                Self::Stream { file: stdin.into(), resumes: args.resume, fifo: None }
             }
             Named::Path(path) => {
                 let is_file = is_file(path, args, role)?;
                 let is_kept_open = role == Role::Node && path.metadata()?.file_type().is_fifo();
-                let access = if is_kept_open { OFlags::RDWR } else { OFlags::RDONLY };
-                // Opening a FIFO would otherwise wait for a writer.
-                let flags = access | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
-                let file = rustix::fs::open(path, flags, Mode::empty())
-                    .map_err(io::Error::from)
-                    .with_context(|| format!("cannot read {path:?}"))?;
+                let file = open(path, if is_kept_open { OFlags::RDWR } else { OFlags::RDONLY })?;
+                let inode = file.metadata()?.ino();
+                let fifo = is_kept_open.then(|| KeptFifo { path: path.into(), inode });
                 let resumes = if role == Role::Node { is_file } else { args.resume };
-                Self::Stream { file: file.into(), resumes }
+                Self::Stream { file, resumes, fifo }
             }
             Named::Log(path) => {
                 follow::check(path)?;
@@ -107,11 +106,18 @@ impl Input {
         let stopped = |()| Ending::Stopped { unsent: None };
         match self {
             Self::Nothing => Ok(Ending::Exhausted),
-            Self::Stream { file, resumes } => stream::feed(file, resumes, appender),
+            Self::Stream { file, resumes, fifo } => stream::feed(file, resumes, fifo, appender),
             Self::Log(path) => follow::feed(path, appender).map(stopped),
             Self::Socket(socket) => socket.feed(appender).map(stopped),
         }
     }
+}
+
+pub fn open(path: &Path, access: OFlags) -> anyhow::Result<File> {
+    // Opening a FIFO would otherwise wait for a writer.
+    let flags = access | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+    let opened = rustix::fs::open(path, flags, Mode::empty()).map_err(io::Error::from);
+    opened.map(File::from).with_context(|| format!("cannot read {path:?}"))
 }
 
 /// Whether `path` is a regular file. It fails if that cannot be read as lines at all.

@@ -18,6 +18,9 @@ use super::stream::{Source, Supply};
 use crate::lines::LineBuffer;
 use crate::stdio;
 
+/// The largest that a pipe is made, which is what the system allows an ordinary user by default.
+const MAX_SIZE: usize = 1 << 20;
+
 pub struct Pipe {
     input: File,
     copy: (PipeReader, PipeWriter),
@@ -42,6 +45,18 @@ impl Pipe {
         Ok(Self { input, copy: io::pipe()?, poll, events, scratch: Vec::new(), taken: 0, seen: 0 })
     }
 
+    fn grow(&self) -> io::Result<()> {
+        let size = 2 * fcntl_getpipe_size(&self.copy.1)?;
+        if size > MAX_SIZE {
+            return Err(io::ErrorKind::OutOfMemory.into());
+        }
+        fcntl_setpipe_size(&self.copy.1, size)?;
+        if fcntl_getpipe_size(&self.input)? < size {
+            fcntl_setpipe_size(&self.input, size)?;
+        }
+        Ok(())
+    }
+
     fn look(&mut self, lines: &mut LineBuffer) -> io::Result<Supply> {
         // Asked first, so that nothing can have been written after the copy is made.
         let has_ended =
@@ -61,11 +76,17 @@ impl Pipe {
             return Ok(Supply::More);
         }
         if is_full {
-            // The line is longer than the pipe, so its start must make way for the rest.
-            return self.consume(self.seen).map(|()| Supply::More);
+            // The line is longer than the pipe. Unless that can grow, the line's start must make way for the rest.
+            if lines.len() == 0 || self.grow().is_err() {
+                self.consume(self.seen)?;
+            }
+            return Ok(Supply::More);
         }
         // A full copy stands for a full input only while the two are of one size. Growing may be refused.
-        let _ = fcntl_setpipe_size(&self.copy.1, fcntl_getpipe_size(&self.input)?);
+        let size = fcntl_getpipe_size(&self.input)?;
+        if size != fcntl_getpipe_size(&self.copy.1)? {
+            let _ = fcntl_setpipe_size(&self.copy.1, size);
+        }
         Ok(if has_ended { Supply::Ended } else { Supply::Idle })
     }
 }

@@ -98,8 +98,8 @@ impl<R: FnMut(&mut LineBuffer) -> io::Result<bool>> Walk<'_, R> {
 
 /// Fails unless the input is the one that the ring's `appended` ops came from.
 pub fn require(agreement: Agreement, lines: &LineBuffer, appended: Seq) -> anyhow::Result<()> {
-    const WAY_OUT: &str = "Nothing has been sent. To send all of a new file, use `send` without --resume; \
-        for a log that grows or is rotated, use --follow";
+    const WAY_OUT: &str = "Nothing has been sent. To send all of a new file, use `oncewire send` without --resume; \
+        for a log that grows or is rotated, use --follow, or `follow` in a config";
     let count = lines.count();
     match agreement {
         Agreement::Whole => {}

@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io::{self, Read, Write};
-use std::os::unix::fs::FileTypeExt;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -28,11 +28,15 @@ const MAX_BUFFERED: usize = 256 << 20;
 const MAX_OWED: usize = 1024;
 /// How long the last answers are given to leave after a stop.
 const LAST_ANSWERS: Duration = Duration::from_secs(1);
+/// How often the socket's file is looked for.
+const CHECK_PLACE: Duration = Duration::from_millis(500);
 const LISTENER: Token = Token(0);
 
 pub struct Socket {
     listener: UnixListener,
     path: PathBuf,
+    /// Of the socket's file, which may be removed or replaced.
+    inode: u64,
 }
 
 impl Socket {
@@ -66,7 +70,31 @@ impl Socket {
         let _ = std::fs::remove_file(path);
         let listener =
             UnixListener::bind(path).with_context(|| format!("cannot make the socket {path:?}"))?;
-        Ok(Self { listener, path: std::path::absolute(path)? })
+        Ok(Self { listener, path: path.into(), inode: path.metadata()?.ino() })
+    }
+
+    fn is_in_place(&self) -> bool {
+        self.path.metadata().is_ok_and(|found| found.ino() == self.inode)
+    }
+
+    /// Makes the socket again if its file has gone, or shows why that cannot be done.
+    fn keep_in_place(&mut self, poll: &Poll, appender: &mut Appender) -> io::Result<()> {
+        if self.is_in_place() {
+            return Ok(());
+        }
+        match Self::bind(&self.path) {
+            Ok(new) => {
+                *self = new;
+                poll.registry().register(&mut self.listener, LISTENER, Interest::READABLE)?;
+                appender.say(format_args!(
+                    "the socket {:?} had gone, and has been made again",
+                    self.path
+                ));
+                appender.set_stall(None);
+            }
+            Err(error) => appender.set_stall(Some(format!("its socket has gone: {error:#}"))),
+        }
+        Ok(())
     }
 
     /// Serves publishers until a stop.
@@ -75,8 +103,12 @@ impl Socket {
         poll.registry().register(&mut self.listener, LISTENER, Interest::READABLE)?;
         let (mut publishers, mut last_token) = (BTreeMap::new(), LISTENER);
         let mut safety = Safety { safe: appender.producer.appended(), awaited: Seq(0) };
-        let (mut stopped_at, mut first) = (None, LISTENER);
+        let (mut stopped_at, mut first, mut checked_at) = (None, LISTENER, Instant::now());
         loop {
+            if checked_at.elapsed() >= CHECK_PLACE {
+                checked_at = Instant::now();
+                self.keep_in_place(&poll, appender)?;
+            }
             // The round that first sees a stop still takes in what had been written by then.
             let takes_more = stopped_at.is_none();
             stopped_at = stopped_at.or(signals::should_stop().then(Instant::now));
@@ -118,7 +150,9 @@ impl Socket {
 
 impl Drop for Socket {
     fn drop(&mut self) {
-        let _ = std::fs::remove_file(&self.path);
+        if self.is_in_place() {
+            let _ = std::fs::remove_file(&self.path);
+        }
     }
 }
 
@@ -237,7 +271,9 @@ impl Publisher {
             match (appender.append_next(&mut self.lines, TICK)?, self.owed.back_mut()) {
                 (None, _) => break,
                 (Some(Outcome::Full), _) => return Ok(false),
-                (Some(Outcome::Blank), _) => {}
+                (Some(Outcome::Blank), _) => {
+                    self.owed.push_back(Owed::Refusal("the line is blank".into()))
+                }
                 (Some(Outcome::Appended(seq)), Some(Owed::Ops { last, .. }))
                     if last.0 + 1 == seq.0 =>
                 {

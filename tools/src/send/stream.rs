@@ -2,15 +2,17 @@
 
 use std::fs::File;
 use std::io::{self, Read};
-use std::os::unix::fs::FileTypeExt;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow, bail};
 use oncewire::Seq;
 use rustix::event::PollFlags;
+use rustix::fs::OFlags;
 
 use super::appender::{Appender, NoLink, Outcome, Role};
-use super::input::Ending;
+use super::input::{self, Ending};
 use super::pipe::Pipe;
 use super::resume::{self, Agreement};
 use crate::lines::LineBuffer;
@@ -72,7 +74,18 @@ impl Source for Plain {
     }
 }
 
-pub fn feed(file: File, resumes: bool, appender: &mut Appender) -> anyhow::Result<Ending> {
+/// A FIFO that a node keeps open from one writer to the next.
+pub struct KeptFifo {
+    pub path: PathBuf,
+    pub inode: u64,
+}
+
+pub fn feed(
+    file: File,
+    resumes: bool,
+    fifo: Option<KeptFifo>,
+    appender: &mut Appender,
+) -> anyhow::Result<Ending> {
     let kind = file.metadata().context(UNREADABLE)?.file_type();
     let source: Box<dyn Source> = if kind.is_fifo() {
         Box::new(Pipe::new(file).context(UNREADABLE)?)
@@ -81,6 +94,7 @@ pub fn feed(file: File, resumes: bool, appender: &mut Appender) -> anyhow::Resul
     };
     let mut stream = Stream {
         source,
+        fifo,
         lines: LineBuffer::new(appender.max_line()),
         is_regular: kind.is_file(),
         has_ended: false,
@@ -116,6 +130,7 @@ impl Stop {
 struct Stream<'a> {
     appender: &'a mut Appender,
     source: Box<dyn Source>,
+    fifo: Option<KeptFifo>,
     lines: LineBuffer,
     is_regular: bool,
     has_ended: bool,
@@ -167,6 +182,7 @@ impl Stream<'_> {
                     Supply::Idle if is_overdue || is_stopping && self.lines.len() == 0 => {
                         return self.stopped(false);
                     }
+                    Supply::Idle => self.follow_fifo()?,
                     _ => {}
                 },
             }
@@ -192,6 +208,24 @@ impl Stream<'_> {
         Ok(supply)
     }
 
+    /// Goes on in the FIFO that has replaced the one being read, or shows that there is none.
+    fn follow_fifo(&mut self) -> anyhow::Result<()> {
+        let Some(KeptFifo { path, inode }) = &mut self.fifo else { return Ok(()) };
+        let found = path.metadata().ok().filter(|found| found.file_type().is_fifo());
+        if found.as_ref().is_some_and(|found| found.ino() != *inode) {
+            let file = input::open(path, OFlags::RDWR)?;
+            *inode = file.metadata()?.ino();
+            self.source = Box::new(Pipe::new(file)?);
+            self.lines = LineBuffer::new(self.appender.max_line());
+            self.appender
+                .say(format_args!("the FIFO {path:?} has been replaced: going on in the new one"));
+        }
+        self.appender.set_stall(
+            found.is_none().then(|| format!("its FIFO {path:?} has gone: make it again")),
+        );
+        Ok(())
+    }
+
     fn refuse(&mut self, reason: &str) -> anyhow::Result<()> {
         if !self.appender.args.skip_bad_lines {
             bail!("{reason}. The lines before it are in the ring: mend it, and {}", self.way_on());
@@ -201,12 +235,28 @@ impl Stream<'_> {
         Ok(())
     }
 
-    fn stopped(&self, has_lines_left: bool) -> anyhow::Result<Ending> {
+    /// Takes the rest of the first line out of the input, or the next run would make an op of that.
+    fn drop_line(&mut self) -> io::Result<()> {
+        let (count, start) = (self.lines.count(), Instant::now());
+        while start.elapsed() < DRAIN {
+            let has_line = self.lines.peek().is_some();
+            if self.lines.count() > count {
+                break;
+            } else if has_line {
+                self.lines.advance();
+            } else {
+                self.source.read(&mut self.lines, TICK / 5)?;
+            }
+        }
+        self.source.consume(self.lines.offset())
+    }
+
+    fn stopped(&mut self, has_lines_left: bool) -> anyhow::Result<Ending> {
         let (taken, number) = (self.source.taken_from(self.lines.offset()), self.lines.count() + 1);
         if taken > 0 {
+            self.drop_line().context(UNREADABLE)?;
             bail!(
-                "stopped with {taken} bytes read that could not be appended, from line {number} on: {}",
-                self.way_on()
+                "stopped with {taken} bytes taken from the input that could not be appended: send them again, from line {number} on"
             );
         }
         let unsent = match self.appender.role {

@@ -115,6 +115,13 @@ impl<'a> Conversation<'a> {
     }
 }
 
+impl Drop for Conversation<'_> {
+    /// Otherwise each restart of the command could leave processes behind.
+    fn drop(&mut self) {
+        self.process.kill_group();
+    }
+}
+
 /// Fails with the text to show for a line that is not the answer to job `id`.
 fn interpret(line: &[u8], id: Option<&str>) -> Result<Outcome, String> {
     let Some(id) = id else { return Err(json::excerpt(line)) };

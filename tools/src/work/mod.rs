@@ -4,6 +4,7 @@ mod each;
 pub mod guard;
 mod kept;
 mod pre_exec;
+mod prefetch;
 mod process;
 mod slot;
 
@@ -17,6 +18,7 @@ use oncewire::Node;
 use oncewire::jobs::{JobError, Worker};
 
 use self::guard::Guard;
+use self::prefetch::Pace;
 pub use self::process::check_command;
 use crate::args::Work;
 use crate::console::{Console, say};
@@ -24,14 +26,13 @@ use crate::database::replica;
 use crate::service::Service;
 use crate::signals::{self, TICK};
 
-/// Each round trip to a queue waits for its disk, which would otherwise pace a kept command.
-const KEPT_PREFETCH: u32 = 64;
-
 /// What the threads of one worker share.
 struct Shared {
     args: Work,
     worker: Worker,
     guard: Guard,
+    /// Present unless the prefetch is fixed.
+    pace: Option<Pace>,
     stopped_at: OnceLock<Instant>,
     completed: AtomicU64,
 }
@@ -53,10 +54,7 @@ pub struct Workers {
 
 /// The worker alone, which takes jobs but runs nothing.
 pub fn worker(node: &Node, args: &Work) -> anyhow::Result<Worker> {
-    // Jobs that are deleted as they are sent would be lost with the worker.
-    let prefetch =
-        args.prefetch.unwrap_or(if args.keep && !args.delete { KEPT_PREFETCH } else { 0 });
-    let builder = Worker::builder(&args.queue).prefetch(prefetch);
+    let builder = Worker::builder(&args.queue).prefetch(args.prefetch.unwrap_or(0));
     Ok(if args.delete { builder.receive_and_delete() } else { builder }.run(node)?)
 }
 
@@ -67,6 +65,9 @@ impl Workers {
         let shared = Arc::new(Shared {
             args: args.clone(),
             guard: Guard::start()?,
+            // Jobs that are deleted as they are sent would be lost with the worker.
+            pace: (args.keep && !args.delete && args.prefetch.is_none())
+                .then(|| Pace::new(args.jobs)),
             worker: worker(node, args)?,
             stopped_at: OnceLock::new(),
             completed: AtomicU64::new(0),

@@ -71,6 +71,12 @@ impl Process<'_> {
         self.child.stdin.take().zip(self.child.stdout.take()).expect("both were asked for")
     }
 
+    /// Kills all that is left of its group, whether or not it has ended itself.
+    pub fn kill_group(&self) {
+        // There may be nothing left.
+        let _ = kill_process_group(Pid::from_child(&self.child), Signal::KILL);
+    }
+
     /// Waits up to `time` for its end, or for one of `others` to be ready.
     pub fn wait(
         &mut self,
@@ -88,7 +94,7 @@ impl Process<'_> {
 impl Drop for Process<'_> {
     fn drop(&mut self) {
         if matches!(self.child.try_wait(), Ok(None)) {
-            let _ = kill_process_group(Pid::from_child(&self.child), Signal::KILL);
+            self.kill_group();
             let _ = self.child.kill().and_then(|()| self.child.wait());
         }
         self.launcher.guard.record(self.launcher.slot, None);

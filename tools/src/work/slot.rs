@@ -56,11 +56,15 @@ pub(super) fn work(shared: &Shared, number: u16) -> anyhow::Result<()> {
     // Jobs that were deleted as they were sent cannot be given back, so those at hand are still run.
     while !signals::should_stop() || shared.args.delete {
         let Ok(mut job) = shared.worker.next(Duration::MAX) else { break };
+        let began = Instant::now();
         let outcome = if shared.is_grace_over() {
             Ok(Outcome::Stopped)
         } else {
             runner.begin(&job).and_then(|()| watch(shared, &mut *runner, &mut job))
         };
+        if let Some(pace) = &shared.pace {
+            shared.worker.set_prefetch(pace.note(began.elapsed()));
+        }
         match outcome {
             Ok(outcome) => settle(shared, job, outcome),
             Err(error) => {

@@ -90,12 +90,9 @@ fn ops_that_a_filter_leaves_out_need_no_acknowledgement() {
 fn a_line_that_is_no_acknowledgement_ends_it_and_counts_for_nothing() {
     let site = Site::new();
     let _send = serve(&site, numbered(3), "");
-    for (line, cause) in [
-        ("done", "not a JSON object"),
-        (r#"{"seq":1}"#, "missing field `producer`"),
-        (r#"{"producer":"p","seq":4}"#, "has not been written"),
-        (r#"{"producer":"q","seq":1}"#, "has not been written"),
-    ] {
+    for (line, cause) in
+        [("done", "not a JSON object"), (r#"{"seq":1}"#, "missing field `producer`")]
+    {
         let mut app = App::start(&site, "");
         assert_eq!(app.next_seq(), 1);
         writeln!(app.recv.child.stdin.as_ref().unwrap(), "{line}").unwrap();
@@ -134,4 +131,24 @@ fn the_manual_shows_the_programs_that_are_tested() {
     assert!(manual.contains(include_str!("../../../examples/node/consume.mjs")));
     assert!(manual.contains(include_str!("../../../examples/node/publish.mjs")));
     assert!(manual.contains(include_str!("../../../examples/python/worker.py")));
+}
+
+#[test]
+fn an_acknowledgement_of_an_op_that_has_not_come_is_ignored() {
+    let site = Site::new();
+    let mut app = App::start(&site, "");
+    app.acknowledge(3);
+    app.recv.says("its acknowledgement is ignored");
+    let mut send = serve(&site, numbered(3), "");
+    assert_eq!(app.next_seq(), 1);
+    app.acknowledge(1);
+    eventually(|| durable(&site) == 1);
+    assert!(!send.has_ended());
+}
+
+#[test]
+fn a_node_whose_acknowledging_program_has_gone_fails() {
+    let site = Site::new();
+    site.configure("[[consumer]]\nname = 'c'\nack = true");
+    site.start_with("run node.toml", |command| command.stdin(Stdio::null())).ends(1, "has gone");
 }

@@ -127,6 +127,12 @@ fn a_file_sink_with_damaged_positions_ends_up_exact() {
         );
         let mut running = site.start(recv);
         eventually(|| send.has_ended() || running.has_ended());
+        if running.has_ended() {
+            running.ends(1, "Copy the intact `.position-copy` file");
+            fs::copy(site.path("out.position-copy"), site.path("out.position")).unwrap();
+            running = site.start(recv);
+            eventually(|| send.has_ended() || running.has_ended());
+        }
         assert!(!running.has_ended(), "{}", running.stderr());
         send.ends(0, "");
         assert!(site.read("out") == site.read("in"));

@@ -60,6 +60,24 @@ impl Log {
         self.site.write("app.log", "");
     }
 
+    /// Moves a file's bytes to a new file, which keeps its time, as compressing and unpacking do.
+    fn repack(&self, from: &str, to: &str) {
+        let modified = self.site.path(from).metadata().unwrap().modified().unwrap();
+        self.let_file_times_move_on();
+        self.site.write(to, self.site.read(from));
+        File::open(self.site.path(to)).unwrap().set_modified(modified).unwrap();
+        fs::remove_file(self.site.path(from)).unwrap();
+    }
+
+    fn let_file_times_move_on(&self) {
+        let now = || {
+            self.site.write("clock", "tick");
+            self.site.path("clock").metadata().unwrap().modified().unwrap()
+        };
+        let start = now();
+        eventually(|| now() > start + std::time::Duration::from_millis(10));
+    }
+
     #[track_caller]
     fn arrives(&self) {
         eventually(|| self.site.read("out").len() >= self.expected.len());
@@ -263,4 +281,59 @@ fn what_cannot_be_followed_is_refused() {
     site.start(&format!("{send} a b")).ends(2, "one input");
     site.start(&format!("{send} a --no-wait")).ends(2, "cannot be used with");
     assert!(!site.path("ring").exists());
+}
+
+#[test]
+fn a_middle_file_that_was_compressed_unread_is_reported() {
+    let mut log = Log::new();
+    log.write(100);
+    let mut send = log.follow();
+    log.arrives();
+    send.kill();
+    log.rename();
+    log.let_file_times_move_on();
+    log.site.write("app.log", "never read\n");
+    log.rename();
+    log.repack("app.log.1", "app.log.1.gz");
+    log.write(100);
+    let mut send = log.follow();
+    log.arrives();
+    send.says("app.log.1.gz\" was compressed unread");
+}
+
+#[test]
+fn an_old_file_that_is_unpacked_is_not_sent_again() {
+    let mut log = Log::new();
+    log.write(100);
+    let mut send = log.follow();
+    log.arrives();
+    log.let_file_times_move_on();
+    log.write(100);
+    log.rename();
+    log.write(100);
+    log.arrives();
+    log.repack("app.log.1", "app.log.1.gz");
+    send.kill();
+    log.repack("app.log.1.gz", "app.log.1");
+    log.rename();
+    log.write(100);
+    let send = log.follow();
+    log.arrives();
+    assert_eq!(send.stderr(), "");
+}
+
+#[test]
+fn a_link_that_is_pointed_at_one_dated_file_after_another_is_followed() {
+    let mut log = Log::new();
+    for day in 1..=4 {
+        let name = format!("app-2026010{day}.log");
+        log.site.write(&name, "");
+        std::os::unix::fs::symlink(&name, log.site.path("link")).unwrap();
+        log.site.rename("link", "app.log");
+        log.write(100);
+        if day % 3 == 1 {
+            let _send = log.follow();
+            log.arrives();
+        }
+    }
 }

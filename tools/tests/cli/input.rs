@@ -165,3 +165,42 @@ fn a_key_is_what_a_spreadsheets_user_sees_and_the_payload_stays_as_it_was() {
     site.write("in", b"\xff\xfee\0u\0,\0\n\0");
     site.start("send --producer p --ring ring --key-before , --no-wait in").ends(1, "UTF-16");
 }
+
+#[test]
+fn a_stop_with_the_ring_full_cuts_no_line_that_is_longer_than_the_pipe() {
+    for (line_len, status) in [(100_000, 0), (1_500_000, 1)] {
+        let (site, input) =
+            (Site::new(), tagged(&"x".repeat(line_len), 1..=5_000_000 / line_len as u32));
+        site.make_fifo("in");
+        site.configure(&format!("{PRODUCER}\nring_size = '2MiB'\nexpect = 'c'"));
+        let mut fifo = File::options().read(true).write(true).open(site.path("in")).unwrap();
+        let lines = input.clone() + "end\n";
+        let writer = thread::spawn(move || fifo.write_all(lines.as_bytes()).map(|()| fifo));
+        let mut run = site.start("run node.toml");
+        eventually(|| site.status().contains("its ring is full"));
+        run.signal(Signal::TERM).ends(status, if status == 0 { "" } else { "from line 2 on" });
+        let _running = ["run node.toml", "recv --consumer c --out out --connect @"]
+            .map(|args| site.start(args));
+        eventually(|| site.read("out").ends_with(b"end\n"));
+        let mut expected = Vec::from_iter(input.lines().chain(["end"]));
+        if status == 1 {
+            expected.remove(1);
+        }
+        assert!(site.lines("out") == expected);
+        writer.join().unwrap().unwrap();
+    }
+}
+
+#[test]
+fn a_fifo_that_is_removed_shows_in_status_and_its_successor_is_read() {
+    let site = Site::new();
+    site.make_fifo("in");
+    site.configure(&format!("{PRODUCER}\nring_size = '64KiB'"));
+    let mut run = site.start("run node.toml");
+    run.says("is running");
+    std::fs::remove_file(site.path("in")).unwrap();
+    eventually(|| site.status().contains("has gone: make it again"));
+    site.make_fifo("in");
+    site.write("in", "tea\n");
+    eventually(|| site.export("ring") == "tea\n" && !site.status().contains("make it again"));
+}

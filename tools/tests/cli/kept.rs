@@ -101,3 +101,23 @@ fn the_manuals_python_worker_completes_and_rejects() {
     site.start(SEND).ends(0, "2 completed, 1 dead");
     work.signal(Signal::TERM).ends(0, "4 squared is 16");
 }
+
+#[test]
+fn slow_jobs_are_not_taken_ahead_so_a_kill_costs_only_one_an_attempt() {
+    let site = Site::new();
+    site.write("in", numbered(100));
+    site.write(
+        "job.sh",
+        r#"while read -r job; do
+            echo "$job" >> jobs; [ -e fast ] || case $job in *'"seq":3,'*) sleep 600;; *) sleep 0.1;; esac
+            echo '{"outcome":"complete"}'
+        done"#,
+    );
+    let mut send = site.start(&SEND.replace("--attempts 2", "--attempts 1 --lease 2"));
+    let mut work = site.start(WORK);
+    eventually(|| site.lines("jobs").len() == 3);
+    work.kill();
+    site.write("fast", "");
+    let _work = site.start(WORK);
+    send.ends(0, "99 completed, 1 dead");
+}

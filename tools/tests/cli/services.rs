@@ -162,6 +162,17 @@ fn commands_and_their_children_do_not_outlive_a_killed_work() {
 }
 
 #[test]
+fn what_a_kept_command_has_started_ends_with_it() {
+    let site = Site::new();
+    site.write("in", "a\n");
+    site.write("job.sh", "sleep 600 & echo $! >> pids; read -r job; exit 1");
+    let _work = site.start("work --queue q --keep --connect @ -- sh job.sh");
+    let send = "send --producer p --ring r --ring-size 64KiB --queue q --attempts 2 --backoff 0 --listen @ in";
+    site.start(send).ends(0, "1 dead");
+    eventually(|| pids(&site).len() == 2 && !pids(&site).iter().any(is_alive));
+}
+
+#[test]
 #[ignore = "needs root, to make a PID namespace"]
 fn as_a_containers_first_process_it_reaps_orphans_and_keeps_its_commands_statuses() {
     let site = Site::new();

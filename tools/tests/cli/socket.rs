@@ -119,3 +119,18 @@ fn a_file_in_the_sockets_place_is_left_alone() {
     site.start(&format!("{SEND} unix:missing/in.sock")).ends(1, "cannot make the socket");
     assert_eq!(site.read("notes"), b"mine");
 }
+
+#[test]
+fn a_socket_that_is_removed_is_made_again_and_a_file_in_its_place_shows_in_status() {
+    let site = Site::new();
+    let mut send = site.start(&format!("{SEND} --format json --node {} unix:in.sock", site.node()));
+    connect(&site);
+    std::fs::remove_file(site.path("in.sock")).unwrap();
+    let answers = publish(&site, "\n{\"payload\":\"tea\"}\n");
+    assert!(answers[0]["error"] == "the line is blank" && answers[1]["seq"] == 1);
+    site.write("notes", "mine");
+    site.rename("notes", "in.sock");
+    eventually(|| site.status().contains("its socket has gone"));
+    send.signal(Signal::TERM).ends(0, "");
+    assert_eq!(site.read("in.sock"), b"mine");
+}

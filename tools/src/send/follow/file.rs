@@ -40,9 +40,13 @@ impl FileId {
     }
 }
 
+pub fn modified_ns(metadata: &Metadata) -> u64 {
+    metadata.modified().map_or(0, nanos)
+}
+
 /// When a file's lines began, as near as can be told. A copy that keeps its times counts as the original.
 pub fn began_ns(metadata: &Metadata) -> u64 {
-    let modified = metadata.modified().map_or(0, nanos);
+    let modified = modified_ns(metadata);
     metadata.created().map_or(modified, |created| nanos(created).min(modified))
 }
 

@@ -20,7 +20,7 @@ use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
 use self::cursor::{Cursor, Found, Mark};
-use self::file::{LogFile, SAMPLE_LEN, nanos};
+use self::file::{LogFile, SAMPLE_LEN, modified_ns, nanos};
 use self::rotation::{History, Rotation};
 use super::appender::{Appender, Outcome};
 use super::resume::{self, Agreement};
@@ -156,10 +156,7 @@ impl Follower<'_> {
             );
         }
         let Some(mark) = current else {
-            for path in self.rotation.compressed_since(stored_ns)? {
-                self.report_gone(&format!("{path:?} was compressed unread"));
-            }
-            return Ok(());
+            return Ok(self.report_compressed(stored_ns, None)?);
         };
         let file = match self.rotation.find(mark.id)? {
             Some(file) if file.matches(&mark.fingerprint)? => Some(file),
@@ -173,8 +170,15 @@ impl Follower<'_> {
             self.report_gone(&format!(
                 "the file that was sent up to line {sent} has been truncated, compressed, moved or deleted"
             ));
-            return Ok(self.rotation.finish(None)?);
+            self.rotation.finish(None)?;
+            return Ok(self.rotation.skip_archives()?);
         };
+        if !self.rotation.has_known_name(&file)? {
+            self.appender.say(format_args!(
+                "{:?} has been rotated to {:?}, which is not a numbered or dated name: if it was rotated more than once, the files between are not sent",
+                self.rotation.path, file.path
+            ));
+        }
         let (is_live, is_short) =
             (self.rotation.is_live(&file), file.len()? < mark.fingerprint.end);
         self.rotation.note_begun(file.id);
@@ -213,6 +217,28 @@ impl Follower<'_> {
             "lines of {:?} may be gone for good: {what}. Going on with the lines that are left",
             self.rotation.path
         ));
+    }
+
+    fn report_compressed(&self, since_ns: u64, current: Option<&LogFile>) -> io::Result<()> {
+        for path in self.rotation.compressed_since(since_ns, current)? {
+            self.report_gone(&format!("{path:?} was compressed unread"));
+        }
+        Ok(())
+    }
+
+    /// A backup of a log cannot be told from a later file that has the same lines, so it is sent too.
+    fn report_repeat(&self, finished: &Cursor) -> io::Result<()> {
+        let (read, waiting) =
+            (&finished.fingerprint, self.rotation.waiting(Some(finished.file.id))?);
+        if let Some(next) = waiting.first().filter(|_| read.end - read.start >= SAMPLE_LEN)
+            && next.is_copy_of(read)?
+        {
+            self.appender.say(format_args!(
+                "{:?} begins as the file before it did: if it is a backup of that, its lines are sent twice",
+                next.path
+            ));
+        }
+        Ok(())
     }
 
     /// Appends what has been read, and then reads, changes files or waits a little.
@@ -415,7 +441,14 @@ impl Follower<'_> {
         }
         self.look()?;
         let cursor = self.cursor.take().expect("a file is being read");
-        self.rotation.finish(is_whole.then_some(&cursor.file))?;
+        if is_whole {
+            self.report_compressed(modified_ns(&cursor.file.metadata()?), Some(&cursor.file))?;
+            self.report_repeat(&cursor)?;
+            self.rotation.finish(Some(&cursor.file))?;
+        } else {
+            self.rotation.finish(None)?;
+            self.rotation.skip_archives()?;
+        }
         self.left = is_whole.then_some((cursor.file, cursor.fingerprint.end));
         self.stored = None;
         Ok(())

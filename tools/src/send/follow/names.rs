@@ -5,7 +5,8 @@ const COMPRESSED: [&str; 7] = [".gz", ".bz2", ".xz", ".zst", ".lz4", ".zip", ".Z
 /// Whether `name` is one that `log` may be rotated to. For `app.log`, such are `app.log.1`,
 /// `app.log-20260131`, `app.log.old`, `app.1.log` and `app-2026-01-31T09-00-00.000.log`.
 pub fn is_rotated(log: &str, name: &str) -> bool {
-    if name.strip_prefix(log).is_some_and(|added| added == ".old" || digits(added) > 0) {
+    let added = name.strip_prefix(log).filter(|added| !added.is_empty());
+    if added.is_some_and(|added| added == ".old" || digits(added.trim_end_matches(".old")) > 0) {
         return true;
     }
     let (stem, extension) = log.split_at(log.rfind('.').filter(|&at| at > 0).unwrap_or(log.len()));
@@ -29,9 +30,8 @@ fn digits(added: &str) -> usize {
 /// Sorts older names first, for files whose times are equal: a small number counts rotations
 /// since, and a date counts forwards.
 pub fn age_order(log: &str, name: &str) -> i128 {
-    let number = |text: &str| String::from_iter(text.chars().filter(char::is_ascii_digit));
-    let shared = log.chars().zip(name.chars()).take_while(|(a, b)| a == b).count();
-    let digits = number(&String::from_iter(name.chars().skip(shared)));
+    let added = name.strip_prefix(log).unwrap_or(name);
+    let digits = String::from_iter(added.chars().filter(char::is_ascii_digit));
     let value = digits.parse().unwrap_or(0);
     if digits.len() >= 8 { value } else { -value }
 }
@@ -46,6 +46,7 @@ mod tests {
             "app.log.1",
             "app.log-20260131",
             "app.log.old",
+            "app.log.2.old",
             "app.7.log",
             "app-2026-01-31T09-00-00.000.log",
         ] {

@@ -2,12 +2,13 @@
 
 use std::fs::Metadata;
 use std::io;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use serde::{Deserialize, Serialize};
 
-use super::file::{FileId, Fingerprint, LogFile, SAMPLE_LEN, began_ns, nanos};
+use super::file::{FileId, Fingerprint, LogFile, SAMPLE_LEN, began_ns, modified_ns};
 use super::names;
 
 /// How many files that wait their turn are kept open. Later ones are found again by their names.
@@ -21,24 +22,36 @@ struct Horizon {
     until_ns: u64,
     /// Those that began at just that time, as file times only move with the kernel's tick.
     inodes: Vec<u64>,
+    /// When the last of them was last written. Unpacking one makes a new file, which keeps that time.
+    modified_ns: u64,
 }
 
 impl Horizon {
     fn covers(&self, file: &Metadata) -> bool {
-        let began = began_ns(file);
-        began < self.until_ns
-            || began == self.until_ns && self.inodes.contains(&FileId::of(file).inode)
+        let (began, id) = (began_ns(file), FileId::of(file));
+        let is_unpacked = id.created_ns > Some(began) && began <= self.modified_ns;
+        is_unpacked
+            || began < self.until_ns
+            || began == self.until_ns && self.inodes.contains(&id.inode)
     }
 
-    fn include(&mut self, began_ns: u64, inode: u64) {
-        if began_ns > self.until_ns {
-            *self = Self { until_ns: began_ns, inodes: Vec::new() };
+    fn include(&mut self, file: &Metadata) {
+        self.merge(&Self {
+            until_ns: began_ns(file),
+            inodes: vec![FileId::of(file).inode],
+            modified_ns: modified_ns(file),
+        });
+    }
+
+    fn merge(&mut self, other: &Self) {
+        self.modified_ns = self.modified_ns.max(other.modified_ns);
+        if other.until_ns > self.until_ns {
+            (self.until_ns, self.inodes) = (other.until_ns, Vec::new());
         }
-        if began_ns == self.until_ns
-            && !self.inodes.contains(&inode)
-            && self.inodes.len() < MAX_TIES
-        {
-            self.inodes.push(inode);
+        for inode in other.inodes.iter().filter(|_| other.until_ns == self.until_ns) {
+            if !self.inodes.contains(inode) && self.inodes.len() < MAX_TIES {
+                self.inodes.push(*inode);
+            }
         }
     }
 }
@@ -72,7 +85,15 @@ impl Rotation {
     /// Counts the files that have been rotated so far as none of our business.
     pub fn skip_existing(&mut self) -> io::Result<()> {
         for (_, file) in self.list(names::is_rotated)? {
-            self.history.done.include(began_ns(&file), FileId::of(&file).inode);
+            self.history.done.include(&file);
+        }
+        self.skip_archives()
+    }
+
+    /// Counts the compressed files that there are now as done with, should they ever be unpacked.
+    pub fn skip_archives(&mut self) -> io::Result<()> {
+        for (_, file) in self.list(names::is_compressed)? {
+            self.history.done.modified_ns = self.history.done.modified_ns.max(modified_ns(&file));
         }
         Ok(())
     }
@@ -98,7 +119,11 @@ impl Rotation {
             Err(error) => return Err(io::Error::other(format!("cannot list {dir:?}: {error}"))),
             Ok(entries) => entries.flatten(),
         };
-        let wanted = entries.filter(|entry| is_wanted(&log, &entry.file_name().to_string_lossy()));
+        // A link called `app.log` may point at one dated file after another.
+        let given = self.path.file_name().unwrap_or_default().to_string_lossy();
+        let wanted = entries.filter(|entry| {
+            [&*log, &given].iter().any(|log| is_wanted(log, &entry.file_name().to_string_lossy()))
+        });
         let mut files =
             Vec::from_iter(wanted.filter_map(|entry| Some((entry.path(), entry.metadata().ok()?))));
         files.retain(|(_, file)| file.is_file());
@@ -152,7 +177,7 @@ impl Rotation {
     /// Notes that the file being read has had the log's name, and its lines, since before the last look.
     pub fn note_still_live(&mut self, current: &LogFile) -> io::Result<()> {
         for file in self.open.iter().filter(|file| file.id != current.id) {
-            self.history.earlier.include(began_ns(&file.metadata()?), file.id.inode);
+            self.history.earlier.include(&file.metadata()?);
         }
         // Only the newest few can be a copy that a truncation is about to follow.
         let excess = self.open.len().saturating_sub(MAX_TIES);
@@ -250,9 +275,9 @@ impl Rotation {
         let mut later = self.waiting(file.map(|file| file.id))?;
         later.extend(self.live());
         let History { done, earlier, unread } = &mut self.history;
-        earlier.inodes.iter().for_each(|&inode| done.include(earlier.until_ns, inode));
+        done.merge(earlier);
         if let Some(file) = file {
-            done.include(began_ns(&file.metadata()?), file.id.inode);
+            done.include(&file.metadata()?);
         }
         later.retain(|file| file.metadata().is_ok_and(|about| done.covers(&about)));
         *unread = later.iter().map(|file| file.id).collect();
@@ -264,10 +289,33 @@ impl Rotation {
         Ok(())
     }
 
-    /// The compressed files whose last lines were written after `since_ns`.
-    pub fn compressed_since(&self, since_ns: u64) -> io::Result<Vec<PathBuf>> {
+    /// Whether a file has a name under which the files after it would be found too.
+    pub fn has_known_name(&self, file: &LogFile) -> io::Result<bool> {
+        let is_listed =
+            self.list(names::is_rotated)?.iter().any(|(_, about)| FileId::of(about) == file.id);
+        Ok(is_listed || self.is_live(file))
+    }
+
+    /// The compressed files that were last written after `since_ns` and before any file that waits.
+    pub fn compressed_since(
+        &self,
+        since_ns: u64,
+        current: Option<&LogFile>,
+    ) -> io::Result<Vec<PathBuf>> {
+        let next = self
+            .waiting(current.map(|file| file.id))?
+            .first()
+            .map(|file| file.metadata())
+            .transpose()?;
+        let times = since_ns..next.as_ref().map_or(u64::MAX, modified_ns);
         let mut files = self.list(names::is_compressed)?;
-        files.retain(|(_, file)| file.modified().is_ok_and(|time| nanos(time) > since_ns));
-        Ok(files.into_iter().map(|(path, _)| path).collect())
+        files.retain(|(_, file)| times.contains(&modified_ns(file)));
+        files.sort_by_key(|(_, file)| modified_ns(file));
+        // If the current file has been compressed meanwhile, it is the first of these.
+        let is_deleted =
+            current.is_some_and(|file| file.metadata().is_ok_and(|about| about.nlink() == 0));
+        let has_own =
+            is_deleted || files.first().is_some_and(|(_, file)| modified_ns(file) == since_ns);
+        Ok(files.into_iter().skip(has_own.into()).map(|(path, _)| path).collect())
     }
 }
