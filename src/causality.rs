@@ -70,6 +70,11 @@ impl NodeClock {
         known.retired.insert(producer.clone())
     }
 
+    /// Returns whether it was retired.
+    pub fn reinstate(&self, producer: &Name) -> bool {
+        self.known.lock().retired.remove(producer)
+    }
+
     pub fn retired(&self) -> Vec<Name> {
         self.known.lock().retired.iter().cloned().collect()
     }

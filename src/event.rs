@@ -1,17 +1,17 @@
 //! What a node tells its application about peers and failures.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, Sender, TrySendError};
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 
 use crate::base::time::Now;
 use crate::protocol::LinkError;
 use crate::ring::Stopped;
-use crate::status::EventStatus;
+use crate::status::{EventStatus, Health, Traffic};
 use crate::wire::{Halt, Position, Seq, shell_word};
 
 /// Something that happened in a node. Its `Display` form is a line for a log.
@@ -245,8 +245,8 @@ pub(crate) struct Events {
     receiver: Receiver<Event>,
     /// The latest, whether taken or not.
     recent: Arc<Mutex<VecDeque<(Instant, Event)>>>,
-    /// The address and the last failure of each dialler that has no link.
-    pub unreached: Arc<Mutex<BTreeMap<u32, (String, String)>>>,
+    health: Arc<Mutex<Health>>,
+    traffic: Arc<Traffic>,
 }
 
 impl Events {
@@ -255,7 +255,34 @@ impl Events {
 
     pub fn new() -> Self {
         let (sender, receiver) = crossbeam_channel::bounded(Self::CAPACITY);
-        Self { sender, receiver, recent: Arc::default(), unreached: Arc::default() }
+        Self {
+            sender,
+            receiver,
+            recent: Arc::default(),
+            health: Arc::default(),
+            traffic: Arc::default(),
+        }
+    }
+
+    pub fn health(&self) -> MutexGuard<'_, Health> {
+        self.health.lock()
+    }
+
+    pub fn traffic(&self) -> &Traffic {
+        &self.traffic
+    }
+
+    fn count(&self, event: &Event) {
+        let mut health = self.health();
+        match event {
+            Event::LinkUp { peer, .. } => health.note_link(peer),
+            Event::LinkDown { peer, .. } => health.note_parting(peer),
+            Event::Denied { .. } => health.counters.denials += 1,
+            Event::Halted { .. } => health.counters.halts += 1,
+            Event::Evicted { .. } => health.counters.evictions += 1,
+            Event::Failing { .. } => health.counters.sink_failures += 1,
+            _ => {}
+        }
     }
 
     /// Never blocks: the oldest event makes way.
@@ -267,6 +294,7 @@ impl Events {
             Event::Halted { .. } | Event::ProducerStopped { .. } => tracing::error!("{event}"),
             _ => tracing::warn!("{event}"),
         }
+        self.count(&event);
         let mut recent = self.recent.lock();
         // A failure that is retried would otherwise crowd out all else.
         if let Event::Failing { reason, .. } = &event {

@@ -24,7 +24,7 @@ mod sim;
 pub mod status;
 mod wire;
 
-pub use base::fault::Fault;
+pub use base::fault::{Fault, Transient};
 pub use causality::DependsOn;
 pub use consume::{
     Advance, Batch, Checkpoint, CheckpointError, Consumer, ConsumerBuilder, Deliveries, Delivery,

@@ -233,7 +233,7 @@ impl<T: 'static> ConsumerBuilder<T> {
         let (name, patterns) = settings.check()?;
         // Before the load, which must not see the sink while an earlier holder of the name commits.
         home.check_consumer(&name)?;
-        let (checkpoint, kits) = open(&settings.terms.filter)?;
+        let (checkpoint, mut kits) = open(&settings.terms.filter)?;
         if checkpoint != Checkpoint::default() && checkpoint.filter != settings.terms.filter {
             return Err(Error::FilterChanged);
         }
@@ -258,8 +258,10 @@ impl<T: 'static> ConsumerBuilder<T> {
             on_fork: settings.on_fork,
             follows_new_histories: settings.follows_new_histories,
         };
+        let parked = kits[0].count_parked();
         let mut schedule =
             Schedule::new(rules, kits, checkpoint, home.rng(), home.events().clone());
+        schedule.counted_parked(parked, Now::read().instant);
         home.clock()
             .retired()
             .iter()

@@ -76,6 +76,7 @@ impl Checkpoint {
         for advance in &changes.advances {
             self.positions.set(&advance.producer, advance.to);
         }
+        self.retired.retain(|producer| !changes.reinstated.contains(producer));
         self.note(&changes.inherited, &changes.retired, &changes.filter);
     }
 

@@ -225,6 +225,7 @@ impl AnySink for Copies {
                 Ok(Some(self.heads()))
             }
             Duty::Sync => Ok(Some(self.synced()?)),
+            Duty::CountParked => Ok(None),
             &Duty::Resolve(_, onward) => {
                 self.roll_back(&changes.advances[0].producer, onward).map(|()| None)
             }

@@ -22,6 +22,8 @@ pub(super) struct Changes {
     /// What the group's ops depend on.
     pub inherited: Clock,
     pub retired: BTreeSet<Name>,
+    /// The producers that are retired no longer.
+    pub reinstated: BTreeSet<Name>,
     pub filter: Filter,
 }
 
@@ -30,6 +32,7 @@ impl Changes {
         self.advances.clear();
         self.inherited.clear();
         self.retired.clear();
+        self.reinstated.clear();
     }
 }
 
@@ -85,6 +88,12 @@ impl<'a, T> Group<'a, T> {
     #[doc(hidden)]
     pub fn retired(&self) -> impl Iterator<Item = &'a str> {
         self.changes.retired.iter().map(|producer| &**producer)
+    }
+
+    /// The producers that such a sink is to store as retired no longer.
+    #[doc(hidden)]
+    pub fn reinstated(&self) -> impl Iterator<Item = &'a str> {
+        self.changes.reinstated.iter().map(|producer| &**producer)
     }
 
     /// The filter that such a sink is to store.

@@ -37,6 +37,8 @@ pub(super) struct Lane {
     pub load_at: Option<Instant>,
     /// When to commit a retirement, with or without any op.
     pub retire_at: Option<Instant>,
+    /// When to ask the sink how many parked ops it holds.
+    pub count_at: Option<Instant>,
     pub resolutions: Vec<Resolution>,
     pub backoff: Backoff,
     /// Why the sink itself does not work.
@@ -47,20 +49,20 @@ pub(super) struct Lane {
 
 impl Lane {
     pub fn new(kit: Kit) -> Self {
-        let (queued, unsynced, sync_at, load_at, retire_at, backoff, stall) = Default::default();
         Self {
             kit: Some(Box::new(kit)),
             has_had_last_sync: false,
             is_closed: false,
-            queued,
-            unsynced,
-            sync_at,
+            queued: Vec::new(),
+            unsynced: Vec::new(),
+            sync_at: None,
             is_sync_lagging: false,
-            load_at,
-            retire_at,
+            load_at: None,
+            retire_at: None,
+            count_at: None,
             resolutions: Vec::new(),
-            backoff,
-            stall,
+            backoff: Backoff::default(),
+            stall: None,
             started: None,
         }
     }
@@ -80,7 +82,8 @@ impl Lane {
             .iter()
             .filter_map(|&track| tracks[track].retry_at.or(tracks[track].long_wait_at));
         let timers = timers.chain(self.resolutions.iter().filter_map(|open| open.due));
-        self.load_at.or_else(|| timers.chain(self.sync_at).chain(self.retire_at).min())
+        let timers = timers.chain(self.sync_at).chain(self.retire_at).chain(self.count_at);
+        self.load_at.or_else(|| timers.min())
     }
 
     /// What a consumer that is stopping has left to do. A sink whose syncs lag gets just one more.
@@ -106,6 +109,9 @@ impl Lane {
         };
         if self.sync_at.is_some_and(|at| now >= at) || is_asked() {
             return Some(Duty::Sync);
+        }
+        if self.count_at.is_some_and(|at| now >= at) {
+            return Some(Duty::CountParked);
         }
         if let Some(open) = self.resolutions.iter().find(|open| open.due.is_none_or(|at| now >= at))
         {

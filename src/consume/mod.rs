@@ -37,6 +37,7 @@ pub use relay::RelayBuilder;
 pub(crate) use schedule::{MAX_PRODUCERS, Schedule};
 pub(crate) use scheduler::{Scheduler, Urgency};
 pub use sink::{Piece, Sink};
+pub(crate) use track::LastHolder;
 #[cfg(test)]
 pub(crate) use work::{Outcome, Work};
 

@@ -57,7 +57,8 @@ pub trait Sink<T = ()>: Send + 'static {
     /// that lowers its seq, and the ops that follow reuse the seqs of those that were kept.
     ///
     /// # Errors
-    /// If it may not have been stored. The sink is loaded again, and [`OnFailure`](super::OnFailure) applies.
+    /// If it may not have been stored. The sink is loaded again, and [`OnFailure`](super::OnFailure) applies
+    /// unless the fault is [`Transient`](crate::Transient).
     fn commit(&mut self, group: Group<'_, T>) -> Result<(), Fault>;
 
     /// Makes all earlier commits survive a power loss. Producers then reuse those ops' space.
@@ -82,6 +83,17 @@ pub trait Sink<T = ()>: Send + 'static {
     fn park(&mut self, group: Group<'_>, fault: &str) -> Result<(), Fault> {
         let _ = (group, fault);
         Err("this sink cannot park ops: implement `Sink::park`, or choose another policy".into())
+    }
+
+    /// How many parked ops the store holds, for the node's [status](crate::Node::status).
+    ///
+    /// A sink that gives a number is asked again every 2 s, which also shows when its store fails
+    /// while no op comes. The default gives none.
+    ///
+    /// # Errors
+    /// If the store cannot be read. The sink is loaded again.
+    fn count_parked(&mut self) -> Result<Option<u64>, Fault> {
+        Ok(None)
     }
 
     /// Takes the next piece of a snapshot, if the consumer [accepts](super::ConsumerBuilder::accept_snapshots) them.
@@ -147,6 +159,10 @@ impl<T: 'static> Sink<T> for Box<dyn Sink<T>> {
 
     fn park(&mut self, group: Group<'_>, fault: &str) -> Result<(), Fault> {
         (**self).park(group, fault)
+    }
+
+    fn count_parked(&mut self) -> Result<Option<u64>, Fault> {
+        (**self).count_parked()
     }
 
     fn restore(&mut self, piece: Piece<'_>) -> Result<(), Fault> {

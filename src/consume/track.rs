@@ -54,6 +54,16 @@ pub(crate) struct Ruling {
     pub common: Option<Seq>,
 }
 
+/// Why a track has no subscription, whenever it has none.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum LastHolder {
+    /// None has served it since the consumer started.
+    Unknown,
+    /// It shut down in good order, as a `send` does at the end of its input.
+    Left,
+    Lost,
+}
+
 pub(crate) struct Track {
     pub producer: Name,
     pub progress: Progress,
@@ -64,6 +74,7 @@ pub(crate) struct Track {
     pub stall: Option<Stall>,
     /// It lives while a subscription brings the ops.
     pub path: Weak<()>,
+    pub last_holder: LastHolder,
     /// Why a holder last turned it away, and when.
     pub refusal: Option<(String, Instant)>,
     pub halt: Option<Halt>,
@@ -127,6 +138,7 @@ impl Track {
             blamed: None,
             skip_to: None,
             path: Weak::new(),
+            last_holder: LastHolder::Unknown,
             refusal: None,
             is_queued: false,
             is_unsynced: false,

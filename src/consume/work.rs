@@ -6,7 +6,8 @@ use std::marker::PhantomData;
 use super::group::Changes;
 use super::track::Entry;
 use super::{Batch, Checkpoint, Fault, Group, OnFork, Piece, Sink};
-use crate::base::fault::guarded;
+use crate::base::fault::{Transient, guarded};
+use crate::base::time::Now;
 use crate::wire::{Filter, Opening};
 
 /// An application's `prepare`, with the type of its values erased.
@@ -29,7 +30,14 @@ pub(crate) enum Duty {
     /// Moves one position off a branch that has lost, to where the opening starts.
     Resolve(OnFork, Opening),
     Sync,
+    CountParked,
     Close,
+}
+
+/// What a sink's method has failed with.
+pub(crate) struct Failure {
+    pub text: String,
+    pub is_transient: bool,
 }
 
 pub(crate) enum Work {
@@ -48,7 +56,13 @@ pub(crate) enum Outcome {
         lane: usize,
         kit: Box<Kit>,
         duty: Duty,
-        result: Result<Option<Checkpoint>, String>,
+        result: Result<Option<Checkpoint>, Failure>,
+        ended: Now,
+    },
+    Counted {
+        lane: usize,
+        kit: Box<Kit>,
+        parked: Result<Option<u64>, String>,
     },
     Closed {
         lane: usize,
@@ -66,9 +80,18 @@ impl Work {
                 let _ = guarded(move || kit.sink.perform(&Duty::Close, &mut [], &kit.changes));
                 Outcome::Closed { lane }
             }
+            Self::Lane { lane, mut kit, duty: Duty::CountParked } => {
+                let parked = guarded(|| kit.sink.count_parked());
+                Outcome::Counted { lane, kit, parked }
+            }
             Self::Lane { lane, mut kit, duty } => {
-                let result = guarded(|| kit.sink.perform(&duty, &mut kit.entries, &kit.changes));
-                Outcome::Done { lane, kit, duty, result }
+                let mut is_transient = false;
+                let result = guarded(|| {
+                    let result = kit.sink.perform(&duty, &mut kit.entries, &kit.changes);
+                    result.inspect_err(|fault| is_transient = fault.is::<Transient>())
+                });
+                let result = result.map_err(|text| Failure { text, is_transient });
+                Outcome::Done { lane, kit, duty, result, ended: Now::read() }
             }
         }
     }
@@ -77,6 +100,11 @@ impl Work {
 impl Kit {
     pub(super) fn new<T: 'static>(sink: impl Sink<T>, filter: &Filter) -> Self {
         Self::with(Box::new(Typed(sink, PhantomData)), filter)
+    }
+
+    /// A failure here is left for the sink's next duty to find.
+    pub(super) fn count_parked(&mut self) -> Option<u64> {
+        guarded(|| self.sink.count_parked()).unwrap_or(Some(0))
     }
 
     pub(super) fn with(sink: Box<dyn AnySink>, filter: &Filter) -> Self {
@@ -95,6 +123,10 @@ pub(super) trait AnySink: Send {
         entries: &mut [Entry],
         changes: &Changes,
     ) -> Result<Option<Checkpoint>, Fault>;
+
+    fn count_parked(&mut self) -> Result<Option<u64>, Fault> {
+        Ok(None)
+    }
 }
 
 struct Typed<S, T>(S, PhantomData<fn(T)>);
@@ -125,8 +157,12 @@ impl<S: Sink<T>, T> AnySink for Typed<S, T> {
                 })?;
             }
             Duty::Sync => return self.0.sync().map(|()| self.0.synced()),
-            Duty::Close => {}
+            Duty::CountParked | Duty::Close => {}
         }
         Ok(None)
+    }
+
+    fn count_parked(&mut self) -> Result<Option<u64>, Fault> {
+        self.0.count_parked()
     }
 }

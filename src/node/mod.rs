@@ -67,6 +67,8 @@ pub struct Peer {
     pub round_trip: Option<Duration>,
     /// How far its wall clock is ahead of this host's, in microseconds.
     pub clock_offset_us: Option<i64>,
+    /// The channels that it has opened and that have no partner here, which shows a mistyped name.
+    pub unpaired_channels: Vec<String>,
 }
 
 /// How this end came by a connection.
@@ -161,6 +163,15 @@ impl Node {
     pub fn retire(&self, producer: &str) -> Result<(), Error> {
         self.membership.retire(&Name::new(producer)?);
         Ok(())
+    }
+
+    /// Undoes [`retire`](Self::retire), here and in the sinks of the consumers that run now. Returns
+    /// whether the producer was retired.
+    ///
+    /// Ops that arrive from now on wait for it again, and new ops depend on it. Those that were
+    /// committed or appended meanwhile stay as they are.
+    pub fn reinstate(&self, producer: &str) -> bool {
+        Name::new(producer).is_ok_and(|producer| self.membership.reinstate(&producer))
     }
 
     /// Opens a channel with each peer that opens one of this name.

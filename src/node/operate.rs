@@ -1,38 +1,60 @@
 //! Looking into a running node, and acting on what is found.
 
+use std::time::Duration;
+
 use super::{Command, Node, Tls};
 use crate::base::time::Now;
 use crate::consume::Consumer;
 use crate::error::Error;
 use crate::home::Home;
-use crate::status::{self, LinkStatus, Status};
+use crate::status::{self, Counters, LinkStatus, Status};
 
 impl Node {
     /// How far everything has got, and what holds it up. It waits for neither the loop nor any sink.
     pub fn status(&self) -> Status {
         let (now, (logs, schedulers)) = (Now::read(), self.membership.members());
+        let events = self.membership.events();
         let up = self.peers().into_iter().map(|peer| LinkStatus {
             address: peer.address,
             peer: Some(peer.name),
             round_trip_s: peer.round_trip.map(|time| time.as_secs_f64()),
             error: None,
+            has_left: false,
         });
-        let unreached = self.membership.events().unreached.lock().clone();
-        let down = unreached.into_values().map(|(address, error)| LinkStatus {
-            address,
-            peer: None,
-            round_trip_s: None,
-            error: Some(error),
-        });
+        let mut producers =
+            Vec::from_iter(logs.iter().map(|log| status::describe(log, now.wall_us)));
+        let sources = self.membership.sources();
+        let sources = sources.iter().map(|source| source.describe(&mut producers, now)).collect();
+        let (certificate_end, authority_end) =
+            self.membership.tls().as_ref().map_or((None, None), Tls::expiries);
+        let left_s = |end: Duration| end.as_secs_f64() - now.wall_us as f64 / 1e6;
+        let (mut consumers, mut sinks) = (Vec::new(), Vec::new());
+        for scheduler in schedulers {
+            let schedule = scheduler.lock();
+            consumers.extend(schedule.status(now));
+            sinks.push(schedule.sink_status(now.instant));
+        }
+        let retired = self.membership.clock().retired().iter().map(ToString::to_string).collect();
+        let recent = events.recent(now.instant);
+        let health = events.health();
         Status {
             node: self.name.to_string(),
-            links: up.chain(down).collect(),
-            producers: logs.iter().map(|log| status::describe(log, now.wall_us)).collect(),
-            consumers: schedulers
-                .iter()
-                .flat_map(|scheduler| Vec::from_iter(scheduler.lock().status(now)))
-                .collect(),
-            events: self.membership.events().recent(now.instant),
+            links: up.chain(health.unreached.values().cloned()).collect(),
+            producers,
+            consumers,
+            events: recent,
+            sources,
+            sinks,
+            retired,
+            failing_tasks: health.failing_tasks.clone().into_iter().collect(),
+            accept_error: health.accept_error.clone(),
+            certificate_left_s: certificate_end.map(left_s),
+            authority_left_s: authority_end.map(left_s),
+            counters: Counters {
+                bytes_sent: events.traffic().sent.get(),
+                bytes_received: events.traffic().received.get(),
+                ..health.counters.clone()
+            },
         }
     }
 

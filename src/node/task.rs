@@ -115,8 +115,15 @@ impl TaskBuilder {
     pub fn run(self, task: impl Task) -> Result<(), Error> {
         let Self { name, node, signal, parker } = self;
         let membership = node.membership.clone();
-        let (due, backoff, told) = Default::default();
-        let runner = Runner { name, task: Some(Box::new(task)), node, signal, due, backoff, told };
+        let runner = Runner {
+            name,
+            task: Some(Box::new(task)),
+            node,
+            signal,
+            due: None,
+            backoff: Backoff::default(),
+            told: None,
+        };
         let Some(parker) = parker else {
             return membership.send(Command::AddTask(Box::new(runner)));
         };
@@ -161,11 +168,18 @@ impl Runner {
             Ok(Next::Over) => _ = self.end(),
             Ok(next) => {
                 self.due = if let Next::At(at) = next { Some(at) } else { None };
-                (self.backoff, self.told) = Default::default();
+                self.recover();
             }
             Err(reason) => self.fail(reason, now),
         }
         true
+    }
+
+    fn recover(&mut self) {
+        if self.told.take().is_some() {
+            self.backoff = Backoff::default();
+            self.node.membership.events().health().failing_tasks.remove(&self.name);
+        }
     }
 
     #[cold]
@@ -173,6 +187,7 @@ impl Runner {
         let membership = &self.node.membership;
         self.due = Some(now + self.backoff.fail(&mut membership.rng()));
         if self.told.replace(reason.clone()).as_ref() != Some(&reason) {
+            membership.events().health().failing_tasks.insert(self.name.clone(), reason.clone());
             membership.events().emit(Event::TaskFailing { task: self.name.clone(), reason });
         }
     }
@@ -180,6 +195,7 @@ impl Runner {
     /// Returns whether the task was still there.
     fn end(&mut self) -> bool {
         let Some(task) = self.task.take() else { return false };
+        self.recover();
         let _ = guarded(move || {
             drop(task);
             Ok(())

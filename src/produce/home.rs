@@ -6,11 +6,15 @@ use super::{Asking, Recall};
 use crate::error::Error;
 use crate::home::Home;
 use crate::ring::Log;
+use crate::status::SourceWatch;
 use crate::wire::Name;
 
 pub(crate) trait ProducerHome: Home {
     /// Whether a producer of the node's own could be opened under this name.
     fn check_producer(&self, name: &Name) -> Result<(), Error>;
+
+    /// Has a source shown in the node's status for as long as `watch` lives.
+    fn watch_source(&self, watch: &Arc<SourceWatch>);
 
     /// Serves the log of a source, whose epoch has been stored.
     fn add_source(&self, log: &Arc<Log>) -> Result<(), Error>;

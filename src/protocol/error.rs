@@ -38,6 +38,14 @@ pub enum LinkError {
 }
 
 impl LinkError {
+    /// How the goodbye of a node that shuts down in good order ends.
+    pub(crate) const FAREWELL: &str = "is shutting down";
+
+    /// Whether the peer has shut down in good order.
+    pub(crate) fn is_farewell(&self) -> bool {
+        matches!(self, Self::ByPeer(reason) if reason.ends_with(Self::FAREWELL))
+    }
+
     /// What two failures have in common if they are the same. A silence is told with its length, which differs each time.
     pub(crate) fn gist(&self) -> String {
         if let Self::Silent(_) = self { String::new() } else { self.to_string() }

@@ -14,6 +14,11 @@ impl Patterns {
         Self(patterns.iter().map(|pattern| WildMatchPattern::new(pattern)).collect())
     }
 
+    /// Whether a pattern is this very name.
+    pub fn names(&self, producer: &str) -> bool {
+        self.0.iter().any(|pattern| pattern.pattern() == producer)
+    }
+
     pub fn matches(&self, producer: &str) -> bool {
         self.0.is_empty() || self.0.iter().any(|pattern| pattern.matches(producer))
     }

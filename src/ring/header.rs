@@ -19,8 +19,9 @@ pub(super) const VERSION: u32 = 1;
 
 const LABEL_LEN: u64 = 4096;
 const SLOT_LEN: u64 = 1152 << 10;
-const _: () =
-    assert!(SLOT_LEN as usize >= 1024 + Bookmark::MAX_LEN + MAX_CLOCK + MAX_CONSUMERS * (256 + 45));
+const _: () = assert!(
+    SLOT_LEN as usize >= 1024 + Bookmark::MAX_LEN + MAX_CLOCK + MAX_CONSUMERS * (256 + 45 + 8)
+);
 
 /// Where the records begin.
 pub(super) const RECORDS_AT: u64 = LABEL_LEN + 2 * SLOT_LEN;
@@ -73,6 +74,8 @@ pub(super) struct Header {
     /// Whether its writer mirrors headers. The first release did not.
     pub is_mirrored: bool,
     pub bookmark: Option<Bookmark>,
+    /// The XXH3 of each standby's name. The names themselves are among `consumers`.
+    pub standbys: Vec<u64>,
 }
 fields!(Header {
     generation,
@@ -86,7 +89,7 @@ fields!(Header {
     tail_clock,
     synced,
     consumers
-} added { is_mirrored, bookmark });
+} added { is_mirrored, bookmark, standbys });
 
 impl Header {
     /// The latest intact header.

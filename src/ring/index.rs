@@ -115,6 +115,10 @@ impl Index {
         self.retired.insert(producer.clone());
     }
 
+    pub fn reinstate(&mut self, producer: &Name) {
+        self.retired.remove(producer);
+    }
+
     /// When the first record after `at` was appended.
     pub fn appended_us(&self, map: &Arc<Map>, mut at: Cursor) -> Option<u64> {
         let span = self.span(map, &mut at, map.head(), 0).ok()??;

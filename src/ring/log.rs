@@ -191,6 +191,10 @@ impl Log {
         self.lock().index.retire(producer);
     }
 
+    pub fn reinstate(&self, producer: &Name) {
+        self.lock().index.reinstate(producer);
+    }
+
     /// Returns whether the consumer was registered.
     pub fn forget(&self, consumer: &str) -> bool {
         let removed = self.change_registry(|state| state.registry.remove(consumer));

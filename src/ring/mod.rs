@@ -36,7 +36,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use xxhash_rust::xxh3::xxh3_128;
+use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
 
 pub use self::bookmark::Bookmark;
 pub(crate) use self::copier::Copier;
@@ -51,7 +51,7 @@ pub use self::registered::Registered;
 pub(crate) use self::map::Lease;
 use self::map::Mapping;
 use self::recovery::{Contents, Failure};
-pub(crate) use self::registry::{MAX_CONSUMERS, Registration};
+pub(crate) use self::registry::{LagSample, MAX_CONSUMERS, Registration};
 use self::registry::{Registry, RegistryFull};
 use self::release::Mode;
 pub(crate) use self::release::Reach;
@@ -197,7 +197,8 @@ impl Ring {
     ///
     /// A standby is expected as a required consumer. While one is away nothing is released to the
     /// rest, unless it is [forgotten](crate::Producer::forget). Set the mode at every opening, and
-    /// after a promotion. A standby that is no longer named stays required until it is forgotten.
+    /// after a promotion; [`last_standbys`](Self::last_standbys) has the names that were last given.
+    /// A standby that is no longer named stays required until it is forgotten.
     ///
     /// # Errors
     /// If a standby's name is not valid, or 2,048 consumers are registered.
@@ -207,6 +208,13 @@ impl Ring {
         names.iter().try_for_each(|name| self.expect_consumer_with(name, Retention::Required))?;
         self.mode = Mode { is_early: release != Release::Synced && self.disk.is_some(), standbys };
         Ok(())
+    }
+
+    /// The standbys that it last ran with, unless they have been forgotten since. Give them to
+    /// [`set_release`](Self::set_release) to keep that protection.
+    pub fn last_standbys(&self) -> Vec<String> {
+        let was_standby = |name: &&Name| self.header.standbys.contains(&xxh3_64(name.as_bytes()));
+        self.registry.consumers.keys().filter(was_standby).map(Name::to_string).collect()
     }
 
     /// Registers a consumer in advance, so that ops are kept for it even if others come first.

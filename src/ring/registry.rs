@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 use std::sync::Weak;
 use std::sync::atomic::AtomicU64;
 
-use crate::wire::{Epoch, Halt, Heir, Heirs, Name, Position, Progress, Retention, Stall, fields};
+use crate::wire::{
+    Epoch, Halt, Heir, Heirs, Name, Position, Progress, Retention, Seq, Stall, fields,
+};
 
 /// The most consumers that one ring registers.
 pub(crate) const MAX_CONSUMERS: usize = 2048;
@@ -30,6 +32,16 @@ pub(crate) struct Registration {
     pub sent: Weak<AtomicU64>,
     pub stall: Option<Stall>,
     pub halt: Option<Halt>,
+    /// A source's ops are not at hand, so their age is looked up now and then.
+    pub lag_sample: Option<LagSample>,
+}
+
+/// When the op after a consumer's committed one was appended.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct LagSample {
+    pub committed: Seq,
+    pub next_appended_us: u64,
+    pub taken_us: u64,
 }
 
 impl Registration {

@@ -1,8 +1,12 @@
 //! When records may leave a ring, and for whom.
 
+use std::collections::BTreeSet;
 use std::sync::atomic::Ordering;
 
+use xxhash_rust::xxh3::xxh3_64;
+
 use super::log::{Log, State};
+use super::registry::MAX_CONSUMERS;
 use crate::wire::{Name, Position};
 
 /// When a producer's ops leave its ring. Under none of these does an append wait.
@@ -27,6 +31,14 @@ pub(super) struct Mode {
     /// Whether there is a sync that ops need not wait for.
     pub is_early: bool,
     pub standbys: Vec<Name>,
+}
+
+impl Mode {
+    /// The standbys as a header stores them.
+    pub fn hashed_standbys(&self) -> Vec<u64> {
+        let hashes = self.standbys.iter().map(|name| xxh3_64(name.as_bytes()));
+        BTreeSet::from_iter(hashes).into_iter().take(MAX_CONSUMERS).collect()
+    }
 }
 
 /// What one subscription need not wait for.

@@ -34,6 +34,8 @@ pub(crate) struct Syncer {
     header: Header,
     /// When the header was first seen to lag.
     lagging_since: Option<Instant>,
+    /// The standbys of this opening, as a header stores them.
+    standbys: Vec<u64>,
 }
 
 /// What one sync is to cover.
@@ -46,7 +48,8 @@ struct Plan {
 
 impl Syncer {
     pub(super) fn new(log: Arc<Log>, disk: Box<dyn Disk>, header: Header) -> Self {
-        Self { log, disk, header, lagging_since: None }
+        let standbys = log.mode.hashed_standbys();
+        Self { log, disk, header, lagging_since: None, standbys }
     }
 
     /// Syncs once, if anything is due. Returns whether it did. A failure stops the ring.
@@ -99,6 +102,7 @@ impl Syncer {
             || self.header.producer.is_none()
             || self.header.superseded != superseded
             || self.header.bookmark != state.bookmark
+            || self.header.standbys != self.standbys
             || self.lagging_since.is_some_and(|since| now >= since + lag);
         let header = due.then(|| Header {
             generation: self.header.generation + 1,
@@ -114,6 +118,7 @@ impl Syncer {
             consumers: state.registry.to_stored().collect(),
             is_mirrored: true,
             bookmark: state.bookmark.clone(),
+            standbys: self.standbys.clone(),
         });
         let header = header.map(|header| (header, state.registry.revision));
         (due || to != from).then_some(Plan { from, to, header })

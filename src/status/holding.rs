@@ -3,8 +3,8 @@
 use std::sync::atomic::Ordering;
 
 use super::{ConsumerStatus, LONG_LAG, ProducerStatus, Stall, StallCause, age_s};
-use crate::ring::{Log, Reach, Registration};
-use crate::wire::{Name, Progress, shell_word};
+use crate::ring::{LagSample, Log, Reach, Registration};
+use crate::wire::{Name, Progress, Seq, shell_word};
 
 pub(crate) fn describe(log: &Log, now_us: u64) -> ProducerStatus {
     let appended = log.history().head.seq.0;
@@ -30,9 +30,16 @@ pub(crate) fn describe(log: &Log, now_us: u64) -> ProducerStatus {
             committed: committed.seq.0,
             durable: durable.seq.0,
             lag_ops: appended.saturating_sub(committed.seq.0),
-            lag_s: capacity.map(|_| log.backlog(committed).1.map_or(0.0, |us| age_s(now_us, us))),
+            lag_s: match known.lag_sample {
+                _ if !log.is_sourced => {
+                    Some(log.backlog(committed).1.map_or(0.0, |us| age_s(now_us, us)))
+                }
+                Some(sample) if committed.seq.0 < appended => lag_s(sample, committed.seq, now_us),
+                _ => Some(0.0),
+            },
             pins_ring: known.pins_at(freed) && freed.seq.0 < appended,
             stall: None,
+            is_linked: known.is_linked,
         };
         let released =
             log.last_released(Reach { is_early: false, is_standby: log.is_standby(name) }).seq.0;
@@ -53,6 +60,12 @@ pub(crate) fn describe(log: &Log, now_us: u64) -> ProducerStatus {
         input_stall,
         consumers: consumers.iter().map(describe).collect(),
     }
+}
+
+/// A consumer that has moved since the sample is taken to lag as much as it did then.
+fn lag_s(sample: LagSample, committed: Seq, now_us: u64) -> Option<f64> {
+    let until_us = if sample.committed == committed { now_us } else { sample.taken_us };
+    (sample.next_appended_us > 0).then(|| age_s(until_us, sample.next_appended_us))
 }
 
 fn diagnose(known: &Registration, status: &ConsumerStatus, released: u64) -> Option<Stall> {
@@ -80,7 +93,7 @@ fn diagnose(known: &Registration, status: &ConsumerStatus, released: u64) -> Opt
             ),
         ));
     }
-    // A source knows no ages, so there it is the ops that cannot be sent yet which count.
+    // Where a source gives no times, it is the ops that cannot be sent yet which count.
     let is_lagging = status
         .lag_s
         .map_or(status.sent.is_some_and(|sent| released.saturating_sub(sent) > 1000), |lag| {

@@ -1,8 +1,16 @@
 //! A snapshot of a node: how far everything has got, and why it has not got further.
 
+mod health;
+mod histogram;
 mod holding;
+mod problems;
+mod source;
 
+pub(crate) use health::{Health, Traffic};
+pub use histogram::Histogram;
 pub(crate) use holding::describe;
+pub use source::Backlog;
+pub(crate) use source::{ExplainWait, Phase, SourceWatch};
 
 use std::time::Duration;
 
@@ -35,6 +43,81 @@ snapshots! {
         pub consumers: Vec<ConsumerStatus>,
         /// The latest 32 events, oldest first.
         pub events: Vec<EventStatus>,
+        /// Its sources, whether or not they are served from here now.
+        #[cfg_attr(feature = "serde", serde(default))]
+        pub sources: Vec<SourceStatus>,
+        /// Each of its consumers and relays as a whole.
+        #[cfg_attr(feature = "serde", serde(default))]
+        pub sinks: Vec<SinkStatus>,
+        /// The producers that have been [retired](crate::Node::retire) here.
+        #[cfg_attr(feature = "serde", serde(default))]
+        pub retired: Vec<String>,
+        /// The name and the failure of each task whose steps keep failing.
+        #[cfg_attr(feature = "serde", serde(default))]
+        pub failing_tasks: Vec<(String, String)>,
+        /// Why it cannot accept links, such as that descriptors have run out.
+        #[cfg_attr(feature = "serde", serde(default))]
+        pub accept_error: Option<String>,
+        /// How long its certificate stays valid. It is below 0 once that has expired.
+        #[cfg_attr(feature = "serde", serde(default))]
+        pub certificate_left_s: Option<f64>,
+        /// The same for the authority that issued it, if that is among those which it trusts.
+        #[cfg_attr(feature = "serde", serde(default))]
+        pub authority_left_s: Option<f64>,
+        /// What has happened since it started.
+        #[cfg_attr(feature = "serde", serde(default))]
+        pub counters: Counters,
+    }
+
+    /// Counts since a node started.
+    #[derive(Default)]
+    pub struct Counters {
+        /// The bytes written to its links, before any encryption.
+        pub bytes_sent: u64,
+        /// The bytes read from them.
+        pub bytes_received: u64,
+        /// Links that came up with a peer whose last link had gone down.
+        pub reconnects: u64,
+        /// What either end refused for want of a right. A denial that repeats on a link counts once.
+        pub denials: u64,
+        /// Halts of its consumers, and of those of its producers.
+        pub halts: u64,
+        /// Consumers that a full ring has evicted.
+        pub evictions: u64,
+        /// Failures of its handlers and sinks.
+        pub sink_failures: u64,
+    }
+
+    /// A [source](crate::source), such as an outbox.
+    pub struct SourceStatus {
+        /// Its producer's name.
+        pub name: String,
+        /// Whether it is served from here now.
+        pub is_served: bool,
+        /// Why it is not getting on. A replica that only waits for the lock has no fault.
+        pub fault: Option<String>,
+        /// How long the oldest op has waited that is not numbered, or that some consumer has not
+        /// committed. During a fault it is at least the length of that.
+        pub lag_s: f64,
+        /// The numbered ops that its store still holds.
+        pub log_ops: u64,
+        /// What its store last said of itself.
+        pub backlog: Backlog,
+    }
+
+    /// A consumer or a relay, over all its producers.
+    pub struct SinkStatus {
+        /// The consumer's name.
+        pub consumer: String,
+        /// Why its sink does not work or does not answer.
+        pub stall: Option<Stall>,
+        /// The parked ops that its sink [holds](crate::Sink::count_parked), or else that it has parked since it started.
+        pub parked: u64,
+        /// From each op's append, by its producer's clock, to its commit. The ops of a batch all count
+        /// with the age of the first, and an append's time is up to a kernel tick early.
+        pub delivery_times: Histogram,
+        /// How long each commit took, its handler included.
+        pub commit_times: Histogram,
     }
 
     /// An [`Event`](crate::Event) of late.
@@ -55,6 +138,9 @@ snapshots! {
         pub round_trip_s: Option<f64>,
         /// Why it is not up.
         pub error: Option<String>,
+        /// Whether the peer shut down in good order, and has not been back since.
+        #[cfg_attr(feature = "serde", serde(default))]
+        pub has_left: bool,
     }
 
     /// A producer at one of its holders.
@@ -97,14 +183,17 @@ snapshots! {
         pub durable: u64,
         /// The ops at this node that it has not committed.
         pub lag_ops: u64,
-        /// The age of the first of those, by its producer's clock. A source cannot tell.
+        /// The age of the first of those, by its producer's clock. For a source it is sampled
+        /// once a second, and is `None` if the source gives its ops no times.
         pub lag_s: Option<f64>,
         /// Whether it is what keeps the oldest retained op here from being freed.
         pub pins_ring: bool,
         /// Why it is not getting on.
         pub stall: Option<Stall>,
+        /// Whether it has a subscription now.
+        #[cfg_attr(feature = "serde", serde(default))]
+        pub is_linked: bool,
     }
-
 }
 
 /// The seconds since a time on a wall clock.

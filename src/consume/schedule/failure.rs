@@ -8,7 +8,7 @@ use std::time::Instant;
 use super::Schedule;
 use crate::consume::scheduler::Urgency;
 use crate::consume::track::{Entry, State};
-use crate::consume::work::{Duty, Kit};
+use crate::consume::work::{Duty, Failure, Kit};
 use crate::consume::{Checkpoint, OnFailure};
 use crate::event::Event;
 use crate::status::{Stall, StallCause};
@@ -20,12 +20,15 @@ impl Schedule {
         lane: usize,
         kit: &mut Kit,
         duty: Duty,
-        fault: String,
+        Failure { text: fault, is_transient }: Failure,
         now: Instant,
     ) {
         let what = match duty {
             Duty::Restore => return self.start_snapshot_again(lane, kit, &fault, now),
             Duty::Commit if kit.entries.is_empty() => "written",
+            Duty::Commit | Duty::Park(_) if is_transient => {
+                return self.requeue_blamelessly(lane, kit, &fault, now);
+            }
             Duty::Commit => return self.requeue(lane, kit, fault, now),
             Duty::Park(original) => {
                 return self.requeue(
@@ -39,8 +42,13 @@ impl Schedule {
                 return self.tried_to_resolve(kit.changes.advances[0].track, Some(fault), now);
             }
             Duty::Load => "loaded",
+            Duty::CountParked => "read",
             Duty::Sync | Duty::Close => "synced",
         };
+        self.sink_failed(lane, what, &fault, now);
+    }
+
+    pub(super) fn sink_failed(&mut self, lane: usize, what: &str, fault: &str, now: Instant) {
         let reason = format!("the sink cannot be {what}: {fault}");
         self.lanes[lane].load_at = Some(now + self.lanes[lane].backoff.fail(&mut self.rng));
         self.complain(reason.clone());
@@ -79,6 +87,23 @@ impl Schedule {
             track.queue.push_front(entry);
         }
         self.lanes[lane].load_at = Some(now);
+    }
+
+    /// Puts back a group whose failure was no op's doing. Its tracks show the stall until they
+    /// commit again, as a load may well succeed while every commit fails.
+    fn requeue_blamelessly(&mut self, lane: usize, kit: &mut Kit, fault: &str, now: Instant) {
+        let reason = format!("the sink cannot be written for now: {fault}");
+        while let Some(mut entry) = kit.entries.pop() {
+            let index = entry.track;
+            entry.state = self.fresh_state(index, entry.batch.from());
+            let track = &mut self.tracks[index];
+            track.taken = entry.batch.from();
+            track.stall = Some(Stall::new(StallCause::FailingSink, &reason));
+            track.queue.push_front(entry);
+            self.tell(index, Urgency::Now);
+        }
+        self.lanes[lane].load_at = Some(now + self.lanes[lane].backoff.fail(&mut self.rng));
+        self.complain(reason);
     }
 
     /// Ends a track's subscriptions, and drops what it has not committed.

@@ -94,11 +94,29 @@ impl Schedule {
     /// Stops waiting for a producer's ops, and has that stored.
     pub fn retire(&mut self, producer: &Name, now: Instant) {
         if self.retired.insert(producer.clone()) {
+            self.reinstated.remove(producer);
             self.find(producer).into_iter().for_each(|index| self.tracks[index].is_retired = true);
             self.passed_on.retain(|other, _| other != producer);
             self.lanes[0].retire_at = Some(now);
             self.urgency = Urgency::Now;
         }
+    }
+
+    /// Undoes [`Self::retire`] for the ops that arrive from now on, and has that stored.
+    pub fn reinstate(&mut self, producer: &Name, now: Instant) {
+        if !self.retired.remove(producer) {
+            return;
+        }
+        self.reinstated.insert(producer.clone());
+        if let Some(index) = self.find(producer) {
+            let track = &mut self.tracks[index];
+            track.is_retired = false;
+            if let Some(clock) = &self.rules.node_clock {
+                clock.merge(&self.rules.consumer, [(producer, track.taken)].into_iter());
+            }
+        }
+        self.lanes[0].retire_at = Some(now);
+        self.urgency = Urgency::Now;
     }
 
     pub(super) fn report_long_waits(&mut self, lane: usize, now: Instant) {

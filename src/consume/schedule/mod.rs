@@ -22,11 +22,14 @@ use super::{Batch, Checkpoint, OnFailure, OnFork};
 use crate::causality::NodeClock;
 use crate::event::Events;
 use crate::protocol::{Checked, Patterns};
-use crate::status::Stall;
+use crate::status::{Histogram, Stall};
 use crate::wire::{Asked, Clock, Name, Position, Progress, Start};
 
 /// The most producers that one consumer follows.
 pub(crate) const MAX_PRODUCERS: usize = 4096;
+
+/// How often a sink that can count its parked ops is asked to.
+const COUNT_GAP: Duration = Duration::from_secs(2);
 
 /// What was chosen when the consumer was built.
 pub(super) struct Rules {
@@ -51,6 +54,8 @@ pub(crate) struct Schedule {
     pub(super) by_name: BTreeMap<Name, usize>,
     lanes: Vec<Lane>,
     retired: BTreeSet<Name>,
+    /// The producers whose retirement has been undone, until the sink has stored that.
+    reinstated: BTreeSet<Name>,
     /// The dependencies on producers that are not followed, kept to bound them.
     passed_on: Clock,
     /// The entries to prepare, each by its track and where it begins.
@@ -65,6 +70,10 @@ pub(crate) struct Schedule {
     pause: Option<Stall>,
     /// Why commits were left unsynced at the stop.
     pub(super) last_fault: Option<String>,
+    /// As the sink last counted them, and those that have been parked since.
+    parked: u64,
+    delivery_times: Histogram,
+    commit_times: Histogram,
     rng: fastrand::Rng,
     events: Events,
 }
@@ -84,6 +93,7 @@ impl Schedule {
             by_name: BTreeMap::new(),
             lanes: kits.into_iter().map(Lane::new).collect(),
             retired: checkpoint.retired.clone(),
+            reinstated: BTreeSet::new(),
             passed_on: checkpoint.inherited.clone(),
             raw: VecDeque::new(),
             news: Vec::new(),
@@ -92,6 +102,9 @@ impl Schedule {
             is_stopping: false,
             pause: None,
             last_fault: None,
+            parked: 0,
+            delivery_times: Histogram::default(),
+            commit_times: Histogram::default(),
             rng,
             events,
         };
@@ -100,6 +113,12 @@ impl Schedule {
         }
         schedule.publish_loaded(&checkpoint);
         schedule
+    }
+
+    /// Notes the first lane's count of parked ops. A sink that gives none is not asked again.
+    pub(super) fn counted_parked(&mut self, parked: Option<u64>, now: Instant) {
+        self.parked = parked.unwrap_or(self.parked);
+        self.lanes[0].count_at = parked.map(|_| now + COUNT_GAP);
     }
 
     fn publish_loaded(&self, checkpoint: &Checkpoint) {
@@ -277,6 +296,7 @@ impl Schedule {
             let changes = &mut kit.changes;
             if self.lanes[lane].retire_at.is_some() {
                 changes.retired.clone_from(&self.retired);
+                changes.reinstated.clone_from(&self.reinstated);
             }
             if let Some(clock) = &self.rules.node_clock {
                 let advances =

@@ -4,6 +4,7 @@ use std::mem;
 use std::time::{Duration, Instant};
 
 use super::Schedule;
+use crate::base::time::Now;
 use crate::consume::Checkpoint;
 use crate::consume::scheduler::Urgency;
 use crate::consume::track::{Entry, State};
@@ -30,7 +31,17 @@ impl Schedule {
                     self.judge_front(track, now);
                 }
             }
-            Outcome::Done { lane, mut kit, duty, result } => {
+            Outcome::Counted { lane, kit, parked } => {
+                self.lanes[lane].kit = Some(kit);
+                match parked {
+                    Ok(parked) => self.counted_parked(parked, now),
+                    Err(fault) => self.sink_failed(lane, "read", &fault, now),
+                }
+            }
+            Outcome::Done { lane, mut kit, duty, result, ended } => {
+                if let (Duty::Commit, Ok(_)) = (&duty, &result) {
+                    self.time_commit(lane, &kit, ended);
+                }
                 match (duty, result) {
                     (Duty::Sync, Ok(durable)) => self.synced(lane, durable.as_ref(), now),
                     (Duty::Resolve(..), Ok(_)) => {
@@ -38,7 +49,7 @@ impl Schedule {
                     }
                     (_, Ok(Some(checkpoint))) => self.loaded(lane, &checkpoint, now),
                     (duty, Ok(None)) => self.committed(lane, &mut kit, &duty, now),
-                    (duty, Err(fault)) => self.failed(lane, &mut kit, duty, fault, now),
+                    (duty, Err(failure)) => self.failed(lane, &mut kit, duty, failure, now),
                 }
                 kit.changes.clear();
                 self.lanes[lane].kit = Some(kit);
@@ -53,6 +64,24 @@ impl Schedule {
                     ));
                 }
                 self.urgency = Urgency::Now;
+            }
+        }
+    }
+
+    /// Each batch's ops are counted with the age of its first.
+    fn time_commit(&mut self, lane: usize, kit: &Kit, ended: Now) {
+        if let Some(started) = self.lanes[lane].started {
+            self.commit_times.observe(ended.instant.saturating_duration_since(started), 1);
+        }
+        for Entry { batch, state, .. } in &kit.entries {
+            let first = batch.records().find(|record| record.has_ops());
+            // A source need not say when its ops were appended.
+            if let Some(appended_us @ 1..) = first.map(|record| record.appended_us())
+                && !matches!(state, State::Deferred)
+            {
+                let age = Duration::from_micros(ended.wall_us.saturating_sub(appended_us));
+                let ops = batch.to().seq.0.saturating_sub(batch.from().seq.0);
+                self.delivery_times.observe(age, ops);
             }
         }
     }
@@ -77,6 +106,7 @@ impl Schedule {
             if let Duty::Park(_) = duty {
                 let (consumer, producer) =
                     (self.rules.consumer.to_string(), advance.producer.to_string());
+                self.parked += reached.seq.0.saturating_sub(advance.from.seq.0);
                 self.events.emit(Event::Parked {
                     consumer,
                     producer,
@@ -95,11 +125,11 @@ impl Schedule {
             self.judge_front(index, now);
             self.meet_doom(index);
         }
-        if self.lanes[lane]
-            .retire_at
-            .take_if(|_| kit.changes.retired.len() == self.retired.len())
-            .is_some()
-        {
+        let is_current = |_: &mut Instant| {
+            kit.changes.retired == self.retired && kit.changes.reinstated == self.reinstated
+        };
+        if self.lanes[lane].retire_at.take_if(is_current).is_some() {
+            self.reinstated.clear();
             self.lanes[lane].sync_at = Some(now);
         }
     }

@@ -14,7 +14,7 @@ use super::id::{JobId, Key};
 use super::message::{Span, Verdict};
 use super::store::{CHECKPOINT, DAMAGED, META, Open};
 use crate::dispatch::{decode, duration, encode};
-use crate::wire::micros;
+use crate::wire::{Field, micros};
 use crate::{Checkpoint, Epoch, Fault};
 
 /// A [`Head`], and then entries.
@@ -22,10 +22,10 @@ const CHUNKS: TableDefinition<u64, &[u8]> = TableDefinition::new("chunks");
 /// The rank, the due time and the number of a chunk.
 type Turn = (u8, u64, u64);
 /// The first place of each chunk that has not been leased.
-const WAITING: TableDefinition<Turn, u32> = TableDefinition::new("waiting");
+pub(super) const WAITING: TableDefinition<Turn, u32> = TableDefinition::new("waiting");
 /// The spans of each chunk that are with workers.
 pub(super) const LEASED: TableDefinition<u64, &[u8]> = TableDefinition::new("leased");
-/// From a job's id, to a head, the reason, and its entry.
+/// From a job's id, to a head, the reason, its entry, and the time of its death. The first release wrote no time.
 pub(super) const DEAD: TableDefinition<Key<'_>, &[u8]> = TableDefinition::new("dead");
 pub(super) const RESULTS: TableDefinition<Key<'_>, &[u8]> = TableDefinition::new("results");
 const RESULT_ORDER: TableDefinition<u64, Key<'_>> = TableDefinition::new("result_order");
@@ -247,25 +247,30 @@ impl<'a> Books<'a> {
 
     pub fn bury(&mut self, head: &Head, entry: Entry<'_>, reason: &str) -> Result<(), Fault> {
         let id = head.id(entry.seq);
+        self.open.deaths.push((id.clone(), reason.to_owned()));
         // An operator can send the queue's consumer back, and an op then comes twice.
         self.exhume(&id)?;
         let mut row = encode(&(head.clone(), reason.to_owned()), &[]);
         entry.put(&mut row);
+        self.open.state.wall_us.put(&mut row);
         let tally = &mut self.open.state.tally;
         (tally.dead, tally.bytes, self.is_touched) =
             (tally.dead + 1, tally.bytes + cost(&row), true);
         Ok(self.tx.open_table(DEAD)?.insert(id.key(), &*row).map(drop)?)
     }
 
-    /// Removes a dead letter, and returns its row.
-    pub fn exhume(&mut self, id: &JobId) -> Result<Option<Vec<u8>>, Fault> {
-        let row = self.tx.open_table(DEAD)?.remove(id.key())?.map(|row| row.value().to_vec());
-        if let Some(row) = &row {
+    pub fn dead_row(&self, id: &JobId) -> Result<Option<Vec<u8>>, Fault> {
+        Ok(self.tx.open_table(DEAD)?.get(id.key())?.map(|row| row.value().to_vec()))
+    }
+
+    /// Removes a dead letter, if there is one.
+    pub fn exhume(&mut self, id: &JobId) -> Result<(), Fault> {
+        if let Some(row) = self.tx.open_table(DEAD)?.remove(id.key())? {
             let tally = &mut self.open.state.tally;
             (tally.dead, tally.bytes, self.is_touched) =
-                (tally.dead - 1, tally.bytes - cost(row), true);
+                (tally.dead - 1, tally.bytes - cost(row.value()), true);
         }
-        Ok(row)
+        Ok(())
     }
 
     /// The oldest results make way.

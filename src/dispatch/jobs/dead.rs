@@ -5,6 +5,7 @@ use std::ops::Bound;
 use std::path::Path;
 use std::sync::Arc;
 use std::task::Waker;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use redb::{Durability, ReadTransaction, ReadableTable};
 
@@ -30,6 +31,8 @@ pub struct DeadLetter {
     pub attempts: u32,
     /// Why the last attempt failed.
     pub reason: String,
+    /// When it died. The first release of oncewire did not record that.
+    pub died_at: Option<SystemTime>,
     /// Its key, if it has one.
     pub key: Option<Vec<u8>>,
     /// Its headers, as names and values.
@@ -83,18 +86,14 @@ impl DeadLetters {
     /// # Errors
     /// If the store fails.
     pub fn replay<'a>(&self, ids: impl IntoIterator<Item = &'a JobId>) -> Result<u64, JobError> {
-        self.remove(ids, |books, row| {
-            let (head, reason, entry) = parse(row)?;
-            if entry.payload.len() > MAX_PAYLOAD {
-                return books.bury(&head, entry, &reason).map(|()| false);
-            }
-            books
-                .add(
-                    &Head { due_us: books.open.state.clock_us, ..head },
-                    Entry { failures: 0, ..entry },
-                )
-                .map(|()| true)
-        })
+        self.remove(
+            ids,
+            |entry| entry.payload.len() <= MAX_PAYLOAD,
+            |books, head, entry| {
+                let head = Head { due_us: books.open.state.clock_us, ..head };
+                books.add(&head, Entry { failures: 0, ..entry })
+            },
+        )
     }
 
     /// Drops these for good. Returns how many were dead.
@@ -102,38 +101,59 @@ impl DeadLetters {
     /// # Errors
     /// If the store fails.
     pub fn discard<'a>(&self, ids: impl IntoIterator<Item = &'a JobId>) -> Result<u64, JobError> {
-        self.remove(ids, |_, _| Ok(true))
+        self.remove(ids, |_| true, |_, _, _| Ok(()))
     }
 
+    /// Removes those that `may_go`, and hands each to `then`.
     fn remove<'a>(
         &self,
         ids: impl IntoIterator<Item = &'a JobId>,
-        then: impl Fn(&mut Books<'_>, &[u8]) -> Result<bool, Fault>,
+        may_go: impl Fn(&Entry<'_>) -> bool,
+        then: impl Fn(&mut Books<'_>, Head, Entry<'_>) -> Result<(), Fault>,
     ) -> Result<u64, JobError> {
         let ids = Vec::from_iter(ids);
         let mut store = self.0.store.lock();
         let removed = store.write(Durability::Immediate, |books| {
-            ids.iter().try_fold(0, |count, id| {
-                let row = books.exhume(id)?;
-                Ok(count + u64::from(row.map_or(Ok(false), |row| then(books, &row))?))
-            })
+            let mut count = 0;
+            for id in ids {
+                let Some(bytes) = books.dead_row(id)? else { continue };
+                let Row { head, entry, .. } = Row::parse(&bytes)?;
+                if may_go(&entry) {
+                    books.exhume(id)?;
+                    then(books, head, entry)?;
+                    count += 1;
+                }
+            }
+            Ok(count)
         });
         self.0.has_changed(store);
         removed.map_err(JobError::Store)
     }
 }
 
-fn parse(row: &[u8]) -> Result<(Head, String, Entry<'_>), Fault> {
-    let ((head, reason), mut rest) = decode(row).ok_or(DAMAGED)?;
-    Ok((head, reason, Entry::take(&mut rest).ok_or(DAMAGED)?))
+/// A dead letter as it is stored.
+struct Row<'a> {
+    head: Head,
+    reason: String,
+    entry: Entry<'a>,
+    died_us: Option<u64>,
+}
+
+impl<'a> Row<'a> {
+    fn parse(bytes: &'a [u8]) -> Result<Self, Fault> {
+        let ((head, reason), mut rest) = decode(bytes).ok_or(DAMAGED)?;
+        let entry = Entry::take(&mut rest).ok_or(DAMAGED)?;
+        Ok(Self { head, reason, entry, died_us: decode(rest).map(|(us, _)| us) })
+    }
 }
 
 fn letter(row: &[u8]) -> Result<DeadLetter, Fault> {
-    let (head, reason, entry) = parse(row)?;
+    let Row { head, reason, entry, died_us } = Row::parse(row)?;
     Ok(DeadLetter {
         id: head.id(entry.seq),
         attempts: entry.failures,
         reason,
+        died_at: died_us.and_then(|us| UNIX_EPOCH.checked_add(Duration::from_micros(us))),
         key: entry.key.map(Vec::from),
         headers: entry.headers().map(|(name, value)| (name.into(), value.into())).collect(),
         payload: entry.payload.into(),

@@ -28,7 +28,10 @@ pub struct QueueBuilder {
     name: String,
     setup: Setup,
     rules: Rules,
+    on_death: Option<OnDeath>,
 }
+
+type OnDeath = Box<dyn Fn(&JobId, &str) + Send + Sync>;
 
 impl QueueBuilder {
     /// Takes the ops of the producers that match, as [`ConsumerBuilder::from`] does.
@@ -72,6 +75,13 @@ impl QueueBuilder {
         self
     }
 
+    /// Has `report` called with the id and the reason of each job that becomes a dead letter. It
+    /// runs on the queue's own threads, so it must be brief. Each death is also sent to `tracing`.
+    pub fn on_death(mut self, report: impl Fn(&JobId, &str) + Send + Sync + 'static) -> Self {
+        self.on_death = Some(Box::new(report));
+        self
+    }
+
     /// Opens the queue's store in `dir`, or makes one there, and serves every worker that links with `node`.
     ///
     /// # Errors
@@ -95,7 +105,7 @@ impl QueueBuilder {
         node: &Node,
         open: impl FnOnce() -> Result<Store, String>,
     ) -> Result<Queue, Error> {
-        let Self { name, setup, rules } = self;
+        let Self { name, setup, rules, on_death } = self;
         in_range("a lease", rules.lease, Duration::from_millis(50)..=Duration::from_secs(86_400))?;
         in_range("the number of attempts", rules.attempts, 1..=u32::MAX)?;
         in_range("a queue's capacity", rules.capacity, 1..=u64::MAX)?;
@@ -104,7 +114,7 @@ impl QueueBuilder {
             open().map_err(|fault| Error::Sink(fault.into())).inspect_err(|_| channel.close())?;
         let task = node.task(&format!("queue {name:?}"), Place::Thread);
         channel.set_waker(task.waker());
-        let shared = Arc::new(Shared::new(store, rules, task.waker()));
+        let shared = Arc::new(Shared { on_death, ..Shared::new(store, rules, task.waker()) });
         let dispatcher = Dispatcher::new(shared.clone(), channel.clone());
         let intake =
             QueueSink { shared: shared.clone(), checkpoint: Default::default(), opening: 0 };
@@ -123,6 +133,7 @@ impl QueueBuilder {
 ///
 /// Several queues on one producer each get every job. Dropping the handle leaves it running until
 /// its node shuts down. [`Node::find_consumer`] has its consumer, under its name, to resolve a halt.
+#[derive(Clone)]
 pub struct Queue {
     name: String,
     shared: Arc<Shared>,
@@ -135,6 +146,7 @@ pub(super) struct Shared {
     pub rules: Rules,
     pub waker: Waker,
     consumer: Mutex<Option<Consumer>>,
+    on_death: Option<OnDeath>,
 }
 
 impl Shared {
@@ -145,20 +157,26 @@ impl Shared {
             rules,
             waker,
             consumer: Mutex::default(),
+            on_death: None,
         }
     }
 
     /// Call after each commit. The lock goes to whoever has waited for it longest.
-    pub fn has_changed(&self, store: MutexGuard<'_, Store>) {
+    pub fn has_changed(&self, mut store: MutexGuard<'_, Store>) {
         match &*self.consumer.lock() {
             Some(consumer) if store.tally.bytes >= self.rules.capacity => consumer.pause(
                 "its queue is full: add workers, discard dead letters, or raise its capacity",
             ),
             consumer => consumer.iter().for_each(Consumer::resume),
         }
+        let deaths = store.take_deaths();
         MutexGuard::unlock_fair(store);
         self.changed.notify_all();
         self.waker.wake_by_ref();
+        for (id, reason) in deaths {
+            tracing::warn!("job {id} is dead: {reason}");
+            self.on_death.iter().for_each(|report| report(&id, &reason));
+        }
     }
 
     /// Has the consumer sync and stop, after which the store is closed.
@@ -187,7 +205,12 @@ impl Rules {
 impl Queue {
     /// Begins a queue. Workers ask for it by this name, and to producers it is a consumer of this name.
     pub fn builder(name: &str) -> QueueBuilder {
-        QueueBuilder { name: name.into(), setup: Setup::default(), rules: Rules::DEFAULT }
+        QueueBuilder {
+            name: name.into(),
+            setup: Setup::default(),
+            rules: Rules::DEFAULT,
+            on_death: None,
+        }
     }
 
     /// Checks every page of the store in `dir`, and changes nothing. Returns whether there is a store.
@@ -208,6 +231,14 @@ impl Queue {
     /// Counts the jobs that it has taken in.
     pub fn tally(&self) -> Tally {
         self.shared.store.lock().tally
+    }
+
+    /// How long the oldest job that is due has waited for a worker, or `None` if no job is due.
+    ///
+    /// # Errors
+    /// If the store fails.
+    pub fn longest_wait(&self) -> Result<Option<Duration>, JobError> {
+        self.shared.store.lock().longest_wait().map_err(JobError::Store)
     }
 
     /// How far it has taken in each producer, as [`Consumer::producers`] says.

@@ -9,7 +9,8 @@ use redb::{
     Database, Durability, ReadTransaction, ReadableDatabase, ReadableTable, TableDefinition,
 };
 
-use super::books::{Books, LEASED};
+use super::JobId;
+use super::books::{Books, LEASED, WAITING};
 use super::file::StoreFile;
 use super::leases::Leases;
 use super::message::Span;
@@ -66,7 +67,7 @@ pub(super) struct State {
     pub last_chunk: u64,
     /// The queue's own clock, which no step of the wall clock moves while it runs; and the wall clock then.
     pub clock_us: u64,
-    wall_us: u64,
+    pub wall_us: u64,
     /// No lease that is out was given or renewed for longer.
     pub lease_us: u64,
     pub results_len: u64,
@@ -102,6 +103,8 @@ pub(super) struct Open {
     pub leases: Leases,
     /// No waiting job is due before this.
     pub first_due_us: Option<u64>,
+    /// The jobs that have died and have not been reported yet, each with the reason.
+    pub deaths: Vec<(JobId, String)>,
     /// A reading of the queue's clock.
     clock: (Instant, u64),
     is_synced: bool,
@@ -206,6 +209,26 @@ impl Store {
         })
     }
 
+    /// A transaction that failed has taken its deaths with it.
+    pub fn take_deaths(&mut self) -> Vec<(JobId, String)> {
+        self.open.as_mut().map_or_else(Vec::new, |open| std::mem::take(&mut open.deaths))
+    }
+
+    /// How long the job that fell due first has been due, if any is.
+    pub fn longest_wait(&mut self) -> Result<Option<Duration>, String> {
+        self.with(|open, _| {
+            let waiting = open.database.begin_read()?.open_table(WAITING)?;
+            let (mut rank, mut first_due_us) = (Some(0), u64::MAX);
+            while let Some(from) = rank
+                && let Some(row) = waiting.range((from, 0, 0)..)?.next()
+            {
+                let (found, due_us, _) = row?.0.value();
+                (rank, first_due_us) = (found.checked_add(1), first_due_us.min(due_us));
+            }
+            Ok(open.clock_us(Now::read().instant).checked_sub(first_due_us).map(duration))
+        })
+    }
+
     pub fn is_closed(&self) -> bool {
         self.storage.is_none()
     }
@@ -239,7 +262,8 @@ impl Open {
             now.instant,
             state.clock_us + micros(duration(now.wall_us.saturating_sub(state.wall_us))),
         );
-        Ok(Self { database, state, leases, first_due_us: Some(0), clock, is_synced: false })
+        let deaths = Vec::new();
+        Ok(Self { database, state, leases, first_due_us: Some(0), deaths, clock, is_synced: false })
     }
 
     pub fn clock_us(&self, now: Instant) -> u64 {

@@ -107,6 +107,11 @@ impl Channels {
         }
     }
 
+    pub fn unpaired(&self, key: LinkKey) -> Vec<String> {
+        let names = self.links.get(&key).into_iter().flat_map(|pairings| pairings.unpaired.keys());
+        names.map(ToString::to_string).collect()
+    }
+
     pub fn link_down(&mut self, key: LinkKey) {
         for pipe in self.links.remove(&key).unwrap_or_default().pipes {
             pipe.endpoint.close_pipe(pipe.id);

@@ -131,7 +131,7 @@ impl Dialers {
 
     /// Takes it off the list of those that fail.
     pub fn forgive(&self, dial: u32) {
-        self.events.unreached.lock().remove(&dial);
+        self.events.health().unreached.remove(&dial);
     }
 
     pub fn clear(&mut self) {
@@ -214,7 +214,7 @@ impl Dialers {
             Duration::ZERO
         };
         dialer.state = State::Pausing(now + pause);
-        self.events.unreached.lock().insert(dial, (dialer.address.to_string(), error.to_string()));
+        self.events.health().note_unreached(dial, dialer.address.to_string(), &error);
         let gist = error.gist();
         if !dialer.told.contains(&gist) {
             dialer.told.truncate(MAX_CANDIDATES);
@@ -226,7 +226,7 @@ impl Dialers {
     /// A link that was up has ended.
     pub fn link_down(&mut self, dial: u32, error: &LinkError, now: Instant) {
         let Some(dialer) = self.dialers.get_mut(&dial) else { return };
-        self.events.unreached.lock().insert(dial, (dialer.address.to_string(), error.to_string()));
+        self.events.health().note_unreached(dial, dialer.address.to_string(), error);
         // A peer that breaks the protocol will do so again, however well its handshake goes.
         if !matches!(error, LinkError::Violation(_)) {
             dialer.backoff = Backoff::default();

@@ -21,7 +21,8 @@ impl Loop {
     pub(super) fn check_peer(&self, key: LinkKey, peer: &Name) -> Result<(), String> {
         let tls = self.membership.tls().clone();
         tls.map_or(Ok(()), |tls| tls.check_peer(self.links[key].socket.certificates(), peer))?;
-        self.check(peer, Action::Link)
+        let allowed = self.check(peer, Action::Link);
+        allowed.inspect_err(|_| self.membership.events().health().counters.denials += 1)
     }
 
     /// Ends the links of peers whose certificates are trusted no longer.

@@ -25,7 +25,10 @@ impl Loop {
     pub(super) fn accept(&mut self, now: Now) {
         const PER_TURN: usize = 64;
         for _ in 0..PER_TURN {
-            match self.network.accept() {
+            let accepted = self.network.accept();
+            self.membership.events().health().accept_error =
+                accepted.as_ref().err().map(ToString::to_string);
+            match accepted {
                 Ok(None) => return,
                 Ok(Some((socket, from))) => {
                     self.open(Ok(socket), Origin::Accepted, from.to_string(), now)
@@ -147,6 +150,7 @@ impl Loop {
                 address: address.clone(),
                 round_trip: None,
                 clock_offset_us: None,
+                unpaired_channels: Vec::new(),
             };
             self.membership.peers().insert(key, described);
             self.membership.events().emit(Event::LinkUp { peer, address });
@@ -247,7 +251,7 @@ impl Loop {
     }
 
     pub(super) fn farewell(&self) -> String {
-        format!("node {:?} is shutting down", self.settings.identity.node)
+        format!("node {:?} {}", self.settings.identity.node, LinkError::FAREWELL)
     }
 
     pub(super) fn leave_now(&mut self, key: LinkKey, now: Now) {
@@ -269,7 +273,7 @@ impl Loop {
                 link.phase = Phase::Leaving(now.instant);
                 self.serving.link_down(key, &error);
                 self.channels.link_down(key);
-                self.taking.link_down(key, &mut self.links);
+                self.taking.link_down(key, error.is_farewell(), &mut self.links);
                 if let Origin::Dialled(dial) = origin {
                     self.dialers.link_down(dial, &error, now.instant);
                 }

@@ -5,6 +5,7 @@ use std::io::{self, IoSlice};
 use super::links::{Link, Phase};
 use super::{Life, Loop};
 use crate::base::time::Now;
+use crate::home::Home;
 use crate::node::network::{LinkKey, turn_away};
 use crate::protocol::{Arrival, Chunk, LinkError, MAX_BATCH, Pool};
 use crate::wire::{Field, FrameHeader, FrameKind, Message};
@@ -16,7 +17,8 @@ const MAX_GREETING: usize = Pool::SMALLEST / 2;
 const MAX_BACKLOG: usize = 16 << 20;
 
 impl Link {
-    fn send_all(&mut self) -> io::Result<()> {
+    /// Adds what has left to `sent`.
+    fn send_all(&mut self, sent: &mut usize) -> io::Result<()> {
         loop {
             let outcome = match self.encoder.gather(&mut [IoSlice::new(&[]); 32]) {
                 [] => self.socket.flush().map(|()| None),
@@ -24,7 +26,10 @@ impl Link {
             };
             match outcome {
                 Ok(None) => return Ok(()),
-                Ok(Some(len)) => self.encoder.advance(len),
+                Ok(Some(len)) => {
+                    *sent += len;
+                    self.encoder.advance(len);
+                }
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
                 Err(error) => return Err(error),
             }
@@ -69,6 +74,7 @@ impl Loop {
                 }
                 Err(error) => return Err(error.into()),
             };
+            self.membership.events().traffic().received.add(len);
             link.session.handle_bytes(now.instant);
             link.decoder.advance(len);
             self.decode(key, now)?;
@@ -160,6 +166,7 @@ impl Loop {
                 if let Some(peer) = self.membership.peers().get_mut(&key) {
                     (peer.round_trip, peer.clock_offset_us) =
                         (session.round_trip, session.clock_offset_us);
+                    peer.unpaired_channels = self.channels.unpaired(key);
                 }
                 answer.iter().for_each(|answer| links.send(key, answer));
             }
@@ -234,7 +241,10 @@ impl Loop {
         }
         let link = &mut self.links[key];
         let had_bulk = link.encoder.holds_bulk();
-        if let Err(error) = link.send_all() {
+        let mut sent = 0;
+        let outcome = link.send_all(&mut sent);
+        self.membership.events().traffic().sent.add(sent);
+        if let Err(error) = outcome {
             link.is_writable = false;
             if error.kind() != io::ErrorKind::WouldBlock {
                 (link.write_error, link.has_hung_up) = (Some(error.into()), true);

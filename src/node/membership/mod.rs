@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::io;
 use std::mem;
 use std::net::{SocketAddr, TcpStream};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use crossbeam_channel::{Receiver, Sender};
 use parking_lot::{Mutex, MutexGuard};
@@ -25,6 +25,7 @@ use crate::error::Error;
 use crate::event::Events;
 use crate::produce::{Asking, Recall};
 use crate::ring::{Log, Stopped};
+use crate::status::SourceWatch;
 use crate::wire::{Halt, Heirs, Name};
 
 /// A request to the loop.
@@ -73,6 +74,7 @@ struct Shared {
     peers: Mutex<BTreeMap<LinkKey, Peer>>,
     /// The latest registrations of each origin for which a relay here is a standby.
     rosters: Mutex<BTreeMap<Name, Heirs>>,
+    sources: Mutex<Vec<Weak<SourceWatch>>>,
     rng: Mutex<fastrand::Rng>,
     /// `None` once the node has shut down.
     members: Mutex<Option<Members>>,
@@ -116,6 +118,7 @@ impl Membership {
             tls: Mutex::default(),
             peers: Mutex::default(),
             rosters: Mutex::default(),
+            sources: Mutex::default(),
             rng: Mutex::new(rng),
             members: Mutex::new(Some(Members::default())),
         };
@@ -146,6 +149,24 @@ impl Membership {
                 )
             },
         )
+    }
+
+    /// The sources that run here, whether or not they are served from here now.
+    pub fn sources(&self) -> Vec<Arc<SourceWatch>> {
+        self.0.sources.lock().iter().filter_map(Weak::upgrade).collect()
+    }
+
+    /// Undoes a retirement, and returns whether there was one.
+    pub fn reinstate(&self, producer: &Name) -> bool {
+        let members = self.0.members.lock();
+        let Some(members) = members.as_ref().filter(|_| self.0.clock.reinstate(producer)) else {
+            return false;
+        };
+        members.producers.values().for_each(|ring| ring.log.reinstate(producer));
+        for scheduler in members.consumers.values() {
+            scheduler.lock().reinstate(producer, Now::read().instant);
+        }
+        true
     }
 
     pub fn peers(&self) -> MutexGuard<'_, BTreeMap<LinkKey, Peer>> {

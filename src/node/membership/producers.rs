@@ -16,6 +16,7 @@ use crate::event::Events;
 use crate::home::Home;
 use crate::produce::{Asking, ProducerHome, Recall};
 use crate::ring::{Log, Ring, Writer};
+use crate::status::SourceWatch;
 use crate::wire::Name;
 
 impl Home for Membership {
@@ -75,6 +76,12 @@ impl Home for Membership {
 impl ProducerHome for Membership {
     fn check_producer(&self, name: &Name) -> Result<(), Error> {
         make_way(&self.0.members.lock().as_ref().ok_or(Error::Closed)?.producers, name, false)
+    }
+
+    fn watch_source(&self, watch: &Arc<SourceWatch>) {
+        let mut sources = self.0.sources.lock();
+        sources.retain(|other| other.strong_count() > 0);
+        sources.push(Arc::downgrade(watch));
     }
 
     fn add_source(&self, log: &Arc<Log>) -> Result<(), Error> {

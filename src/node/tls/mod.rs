@@ -1,5 +1,6 @@
 //! Mutual TLS: a node's certificate, and whose it trusts.
 
+mod certificate;
 mod socket;
 mod verifier;
 
@@ -7,13 +8,15 @@ use std::fmt;
 use std::io::Read;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::server::NoServerSessionStorage;
-use rustls::{ClientConfig, RootCertStore, ServerConfig};
+use rustls::{ClientConfig, ServerConfig};
 
-use self::verifier::Verifier;
+use self::certificate::{Facts, SUPPORTED};
+use self::verifier::{Authority, Verifier};
 use crate::error::Error;
 use crate::node::access::principal;
 
@@ -23,13 +26,16 @@ const MAX_FILE: u64 = 4 << 20;
 /// A node's certificate and key, and whom it trusts. Both ends of a link prove who they are, in TLS 1.3.
 ///
 /// A certificate's DNS names are the names that a node may have, alone or followed by `#` and any
-/// text, so that replicas can share one. The address that is dialled plays no part.
+/// text, so that replicas can share one. A wildcard gives no name. A pinned certificate that has no
+/// DNS name goes by its common name. The address that is dialled plays no part.
 #[derive(Clone)]
 pub struct Tls {
     client: Arc<ClientConfig>,
     server: Arc<ServerConfig>,
     verifier: Arc<Verifier>,
     names: Vec<String>,
+    /// When its chain and its own authority expire, since 1970.
+    expiries: (Option<Duration>, Option<Duration>),
 }
 
 /// Certificates that a node trusts: as the bytes of PEM, or as the path of such a file.
@@ -76,16 +82,15 @@ impl Tls {
         trusted: &[Trust<T>],
         open: impl Fn(&T) -> Result<Pem, Error>,
     ) -> Result<Self, Error> {
-        let (mut roots, mut pins) = (RootCertStore::empty(), Vec::new());
+        let (mut authorities, mut pins) = (Vec::new(), Vec::new());
         for trust in trusted {
             match trust {
                 Trust::Pinned(pem) => pins.extend(open(pem)?.certificates()?),
                 Trust::Authority(pem) => {
                     let pem = open(pem)?;
-                    let mut certificates = pem.certificates()?.into_iter();
-                    certificates
-                        .try_for_each(|root| roots.add(root))
-                        .map_err(|error| pem.fault(error))?;
+                    for root in pem.certificates()? {
+                        authorities.push(Authority::new(&root).map_err(|error| pem.fault(error))?);
+                    }
                 }
             }
         }
@@ -100,16 +105,30 @@ impl Tls {
         )]
         let (chain, provider) =
             (own.certificates()?, Arc::new(rustls::crypto::ring::default_provider()));
-        let names = verifier::names(&chain[0]);
+        let facts = Vec::from_iter(chain.iter().filter_map(Facts::of));
+        // Only a pin can vouch for a common name, and one that signs itself can be trusted in no other way.
+        let is_self_signed = facts.first().is_some_and(|own| own.issuer == own.subject);
+        let names = certificate::names(&chain[0], is_self_signed);
         if names.is_empty() {
             return Err(own.fault(
-                "it has no DNS name for the node to take. `oncewire cert` makes one that has",
+                "it has no DNS name for the node to take, and a wildcard is none. `oncewire cert` makes one that has",
             ));
         }
+        let issuers = authorities.iter().filter_map(|authority| authority.facts.as_ref());
+        let expiries = (
+            facts.iter().map(|link| link.not_after).min(),
+            issuers
+                .filter(|root| facts.last().is_some_and(|last| last.issuer == root.subject))
+                .map(|root| root.not_after)
+                .max(),
+        );
         let secret = PrivateKeyDer::from_pem_slice(key.text())
             .map_err(|_| key.fault("it has no private key in PEM, unencrypted"))?;
+        if provider.key_provider.load_private_key(secret.clone_key()).is_err() {
+            return Err(key.fault(format_args!("its algorithm is not supported. {SUPPORTED}")));
+        }
         let verifier = Arc::new(Verifier {
-            roots,
+            authorities,
             pins,
             algorithms: provider.signature_verification_algorithms,
         });
@@ -133,12 +152,16 @@ impl Tls {
         (client.resumption, client.enable_sni) = (rustls::client::Resumption::disabled(), false);
         (server.session_storage, server.send_tls13_tickets) =
             (Arc::new(NoServerSessionStorage {}), 0);
-        Ok(Self { client: Arc::new(client), server: Arc::new(server), verifier, names })
+        Ok(Self { client: Arc::new(client), server: Arc::new(server), verifier, names, expiries })
     }
 
     /// The first name in its certificate.
     pub fn name(&self) -> &str {
         &self.names[0]
+    }
+
+    pub(super) fn expiries(&self) -> (Option<Duration>, Option<Duration>) {
+        self.expiries
     }
 
     /// Whether this node may have that name.
@@ -154,9 +177,9 @@ impl Tls {
     ) -> Result<(), String> {
         let (first, rest) = chain.split_first().ok_or("it has shown no certificate")?;
         let verified = self.verifier.verify(first, rest, rustls::pki_types::UnixTime::now(), None);
-        verified
-            .map_err(|error| socket::explain(&error))
-            .and_then(|()| check_name(&verifier::names(first), node))
+        verified.map_err(|error| socket::explain(&error)).and_then(|()| {
+            check_name(&certificate::names(first, self.verifier.is_pinned(first)), node)
+        })
     }
 }
 

@@ -10,6 +10,7 @@ use rustls::{
 };
 
 use super::Tls;
+use super::certificate::SUPPORTED;
 use crate::node::Side;
 use crate::node::network::{LinkKey, Socket, turn_away};
 use crate::protocol::LinkError;
@@ -56,8 +57,21 @@ impl Tls {
 pub(super) fn explain(error: &Error) -> String {
     use {AlertDescription as Alert, CertificateError as Theirs};
     let known = match error {
-        Error::InvalidCertificate(Theirs::Expired) => {
+        Error::InvalidCertificate(Theirs::ExpiredContext { .. }) => {
             "the peer's certificate has expired: renew it"
+        }
+        Error::InvalidCertificate(Theirs::Expired) => {
+            "the authority of the peer's certificate has expired: renew that, and trust the new one here"
+        }
+        Error::InvalidCertificate(Theirs::UnsupportedSignatureAlgorithmContext { .. }) => {
+            return format!(
+                "the peer's certificate is signed with an algorithm that is not supported. {SUPPORTED}"
+            );
+        }
+        Error::AlertReceived(Alert::DecryptError) => {
+            return format!(
+                "the peer cannot check this node's certificate, whose algorithm may not be supported. {SUPPORTED}"
+            );
         }
         Error::InvalidCertificate(Theirs::NotValidYet) => {
             "the peer's certificate is not valid yet: check both clocks"
@@ -66,10 +80,10 @@ pub(super) fn explain(error: &Error) -> String {
             "the peer's certificate is unknown here: trust its authority, or pin it"
         }
         Error::InvalidCertificate(Theirs::InvalidPurpose) => {
-            "the peer's certificate is an authority's, or is not for both clients and servers"
+            "the peer's certificate is an authority's and is not pinned here, or is not for both clients and servers"
         }
         Error::AlertReceived(Alert::CertificateExpired) => {
-            "the peer finds this node's certificate expired, or not valid yet: renew it"
+            "the peer finds this node's certificate expired, or not valid yet, or its authority expired: renew it"
         }
         Error::AlertReceived(Alert::UnknownCA) => {
             "this node's certificate is unknown to the peer: have that trust its authority, or pin it"

@@ -2,27 +2,43 @@
 
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature};
-use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
+use rustls::pki_types::{CertificateDer, ServerName, TrustAnchor, UnixTime};
 use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
-use rustls::{
-    CertificateError, DigitallySignedStruct, DistinguishedName, Error, RootCertStore,
-    SignatureScheme,
-};
+use rustls::{CertificateError, DigitallySignedStruct, DistinguishedName, Error, SignatureScheme};
 use webpki::{EndEntityCert, KeyUsage};
+
+use super::certificate::Facts;
 
 #[derive(Debug)]
 pub(super) struct Verifier {
-    pub roots: RootCertStore,
+    pub authorities: Vec<Authority>,
     pub pins: Vec<CertificateDer<'static>>,
     pub algorithms: WebPkiSupportedAlgorithms,
 }
 
-pub(super) fn names(certificate: &CertificateDer<'_>) -> Vec<String> {
-    let parsed = EndEntityCert::try_from(certificate);
-    parsed.iter().flat_map(|parsed| parsed.valid_dns_names()).map(String::from).collect()
+/// An anchor has no dates, so they are kept beside it.
+#[derive(Debug)]
+pub(super) struct Authority {
+    anchor: TrustAnchor<'static>,
+    pub facts: Option<Facts>,
+}
+
+impl Authority {
+    pub fn new(certificate: &CertificateDer<'_>) -> Result<Self, webpki::Error> {
+        let anchor = webpki::anchor_from_trusted_cert(certificate)?.to_owned();
+        Ok(Self { anchor, facts: Facts::of(certificate) })
+    }
+
+    fn has_expired(&self, now: UnixTime) -> bool {
+        self.facts.as_ref().is_some_and(|facts| facts.not_after.as_secs() < now.as_secs())
+    }
 }
 
 impl Verifier {
+    pub fn is_pinned(&self, certificate: &CertificateDer<'_>) -> bool {
+        self.pins.iter().any(|pin| pin == certificate)
+    }
+
     /// Without a `usage`, either will do.
     pub fn verify(
         &self,
@@ -35,24 +51,49 @@ impl Verifier {
             let attempt = |usage| self.verify(first, rest, now, Some(usage));
             return attempt(KeyUsage::server_auth()).or_else(|_| attempt(KeyUsage::client_auth()));
         };
-        let is_pinned = self.pins.iter().any(|pin| pin == first);
-        let (roots, rest) =
-            if is_pinned { (&[][..], &[][..]) } else { (&self.roots.roots[..], rest) };
         let parsed = EndEntityCert::try_from(first).map_err(|_| CertificateError::BadEncoding)?;
-        let refusal =
-            match parsed.verify_for_usage(self.algorithms.all, roots, rest, now, usage, None, None)
-            {
-                Ok(_) => return Ok(()),
-                // Its dates and its usage are checked before its issuer is looked for.
-                Err(webpki::Error::UnknownIssuer) if is_pinned => return Ok(()),
-                Err(webpki::Error::CertExpired { .. }) => CertificateError::Expired,
-                Err(webpki::Error::CertNotValidYet { .. }) => CertificateError::NotValidYet,
-                Err(
-                    webpki::Error::RequiredEkuNotFoundContext(_) | webpki::Error::CaUsedAsEndEntity,
-                ) => CertificateError::InvalidPurpose,
-                Err(_) => CertificateError::UnknownIssuer,
+        let verify = |anchors: &[TrustAnchor<'_>], rest| {
+            let algorithms = self.algorithms.all;
+            parsed.verify_for_usage(algorithms, anchors, rest, now, usage, None, None).map(drop)
+        };
+        if self.is_pinned(first) {
+            return match verify(&[], &[]) {
+                // Its dates are checked before either of these. `openssl req -x509` marks every
+                // certificate as an authority's, but a pin trusts only the certificate itself.
+                Ok(()) | Err(webpki::Error::UnknownIssuer | webpki::Error::CaUsedAsEndEntity) => {
+                    Ok(())
+                }
+                Err(error) => Err(refusal(error).into()),
             };
-        Err(refusal.into())
+        }
+        let anchors = |has_expired| {
+            let chosen =
+                self.authorities.iter().filter(|root| root.has_expired(now) == has_expired);
+            Vec::from_iter(chosen.map(|root| root.anchor.clone()))
+        };
+        match verify(&anchors(false), rest) {
+            Ok(()) => Ok(()),
+            Err(_) if verify(&anchors(true), rest).is_ok() => Err(CertificateError::Expired.into()),
+            Err(error) => Err(refusal(error).into()),
+        }
+    }
+}
+
+/// The kind of refusal decides which alert the peer is sent.
+fn refusal(error: webpki::Error) -> CertificateError {
+    use webpki::Error::*;
+    match error {
+        CertExpired { time, not_after } => CertificateError::ExpiredContext { time, not_after },
+        CertNotValidYet { .. } => CertificateError::NotValidYet,
+        RequiredEkuNotFoundContext(_) | CaUsedAsEndEntity => CertificateError::InvalidPurpose,
+        UnsupportedSignatureAlgorithmContext(_)
+        | UnsupportedSignatureAlgorithmForPublicKeyContext(_) => {
+            CertificateError::UnsupportedSignatureAlgorithmContext {
+                signature_algorithm_id: Vec::new(),
+                supported_algorithms: Vec::new(),
+            }
+        }
+        _ => CertificateError::UnknownIssuer,
     }
 }
 

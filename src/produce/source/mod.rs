@@ -4,11 +4,15 @@ mod builder;
 mod page;
 mod server;
 
+use std::fmt;
+use std::panic::RefUnwindSafe;
+use std::sync::Arc;
 use std::task::Waker;
 
 pub use self::builder::{SourceBuilder, Sourced};
 pub use self::page::Page;
 use crate::base::fault::Fault;
+use crate::status::{Backlog, ExplainWait};
 use crate::wire::Seq;
 
 /// Where a producer's ops come from when not from a ring. Run it with [`Node::source`](crate::Node::source).
@@ -56,21 +60,47 @@ pub trait Source: Send + 'static {
         Ok(Seq(0))
     }
 
-    /// Lets go of the lock. The default does nothing.
+    /// Says what the store holds, for the node's [status](crate::Node::status). It is asked once a
+    /// second while the source is served. The default says nothing.
+    ///
+    /// # Errors
+    /// If the store fails.
+    fn measure(&mut self) -> Result<Backlog, Fault> {
+        Ok(Backlog::default())
+    }
+
+    /// Lets go of the lock. It also follows an `open` that failed or found the lock taken. The default does nothing.
     fn close(&mut self) {}
 }
 
 /// What a [`Source`] holds as it is opened.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Opened {
     state: Vec<u8>,
     head: Seq,
+    explain_wait: Option<ExplainWait>,
 }
 
 impl Opened {
     /// `state` is what was last saved, or empty. `head` is the last seq that `advance` has recorded,
     /// in this opening's store: ops beyond it, which no consumer can have had from here, are new.
     pub fn new(state: Vec<u8>, head: Seq) -> Self {
-        Self { state, head }
+        Self { state, head, explain_wait: None }
+    }
+
+    /// Gives the node's status a way to ask why one of the source's methods has not returned.
+    /// `explain` is called on another thread, and must not wait.
+    #[must_use]
+    pub fn explain_waits(
+        self,
+        explain: impl Fn() -> Option<String> + Send + Sync + RefUnwindSafe + 'static,
+    ) -> Self {
+        Self { explain_wait: Some(Arc::new(explain)), ..self }
+    }
+}
+
+impl fmt::Debug for Opened {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Opened").field("head", &self.head).finish_non_exhaustive()
     }
 }

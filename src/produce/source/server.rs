@@ -1,5 +1,6 @@
 //! A source's thread: it opens an epoch, looks for ops, and answers the loop's fetches.
 
+use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 use std::task::{Wake, Waker};
@@ -15,7 +16,8 @@ use crate::base::time::Now;
 use crate::event::Event;
 use crate::produce::ProducerHome;
 use crate::protocol::Backoff;
-use crate::ring::{Fetch, Fetched, Ledger, Log, Ring, Snapshots, Stopped};
+use crate::ring::{Fetch, Fetched, LagSample, Ledger, Log, Ring, Snapshots, Stopped};
+use crate::status::{Phase, SourceWatch};
 use crate::wire::record::put_skip;
 use crate::wire::{Cause, Clock, History, Name, Position, Seq};
 
@@ -53,6 +55,7 @@ pub(super) struct Server {
     settings: Settings,
     home: Arc<dyn ProducerHome>,
     parker: Parker,
+    watch: Arc<SourceWatch>,
     /// What was last saved, and the revision of the registry in it.
     saved: (Ledger, u64),
 }
@@ -71,15 +74,16 @@ impl Server {
         settings: Settings,
         home: Arc<dyn ProducerHome>,
     ) -> Self {
-        let (parker, (log, is_closing, is_woken)) = (Parker::new(), Default::default());
+        let (parker, watch) = (Parker::new(), Arc::new(SourceWatch::new(name.clone())));
+        home.watch_source(&watch);
         let shared = Arc::new(Shared {
             name,
-            log,
-            is_closing,
-            is_woken,
+            log: Mutex::new(None),
+            is_closing: AtomicBool::new(false),
+            is_woken: AtomicBool::new(false),
             unparker: parker.unparker().clone(),
         });
-        Self { shared, source, settings, home, parker, saved: Default::default() }
+        Self { shared, source, settings, home, parker, watch, saved: Default::default() }
     }
 
     pub fn run(mut self) {
@@ -87,7 +91,14 @@ impl Server {
         let (producer, events) = (self.shared.name.to_string(), self.home.events().clone());
         while !self.is_closing() {
             let began = Instant::now();
+            self.watch.set_busy(Some(began));
             let outcome = guarded(|| self.open_and_serve());
+            self.watch.set_busy(None);
+            match &outcome {
+                Ok(Ended::Locked) => self.watch.enter(Phase::Spare),
+                Err(fault) => self.watch.enter(Phase::Failed(fault.clone())),
+                Ok(Ended::Closed | Ended::Superseded(_)) => {}
+            }
             if let Some(log) = self.shared.log.lock().take() {
                 self.home.remove_producer(&log);
                 told = None;
@@ -129,6 +140,7 @@ impl Server {
         let (log, bell) = self.open_epoch(opened)?;
         self.home.add_source(&log)?;
         *self.shared.log.lock() = Some(log.clone());
+        self.watch.enter(Phase::Served(log.clone()));
         self.home.events().emit(Event::SourceUp {
             producer: self.shared.name.to_string(),
             start: log.offer().latest,
@@ -138,6 +150,7 @@ impl Server {
         loop {
             bell.arm();
             let (now, stopped) = (Instant::now(), log.lock().stopped.clone());
+            self.watch.set_busy(Some(now));
             if let Some(reason @ Stopped::Superseded(_)) = stopped {
                 return self.source.advance().map(|_| Ended::Superseded(reason));
             }
@@ -158,8 +171,11 @@ impl Server {
             if now >= upkeep_at {
                 self.trim(&log)?;
                 self.save(&log)?;
+                self.watch.set_backlog(self.source.measure()?);
+                self.sample_lags(&log)?;
                 upkeep_at = now + UPKEEP_GAP;
             }
+            self.watch.set_busy(None);
             self.parker.park_deadline(if is_saved {
                 poll_at.min(upkeep_at)
             } else {
@@ -171,8 +187,9 @@ impl Server {
     /// The epoch is saved before anything can be sent in it.
     fn open_epoch(
         &mut self,
-        Opened { state, head }: Opened,
+        Opened { state, head, explain_wait }: Opened,
     ) -> Result<(Arc<Log>, Arc<Doorbell>), Fault> {
+        self.watch.set_explain_wait(explain_wait);
         let ledger = Ledger::decode(&state).map_err(|fault| format!("its saved state {fault}"))?;
         if !ledger.fits(head) {
             return Err(format!(
@@ -214,6 +231,33 @@ impl Server {
     fn trim(&mut self, log: &Log) -> Result<(), Fault> {
         let head = log.lock().synced.position.seq;
         log.trimmed(self.source.trim(log.freed())?.min(head));
+        Ok(())
+    }
+
+    /// Looks up when the next op of each consumer that lags was appended. One that has not moved
+    /// costs no read, and nor does one that stands where another does.
+    fn sample_lags(&mut self, log: &Log) -> Result<(), Fault> {
+        let (history, taken_us) = (log.history(), Now::read().wall_us);
+        let (mut times, mut positions) = (BTreeMap::new(), Vec::new());
+        for (name, known) in &log.lock().registry.consumers {
+            times.extend(known.lag_sample.map(|old| (old.committed, old.next_appended_us)));
+            positions.push((name.clone(), known.progress.committed.seq));
+        }
+        for (name, committed) in positions {
+            let is_behind = (history.base.seq..history.head.seq).contains(&committed);
+            if is_behind && !times.contains_key(&committed) {
+                let (_, _, first_us) =
+                    self.read(&history, history.at(committed), committed.plus(1))?;
+                times.insert(committed, first_us.unwrap_or(0));
+            }
+            if let Some(known) = log.lock().registry.consumers.get_mut(&name) {
+                known.lag_sample = is_behind.then(|| LagSample {
+                    committed,
+                    next_appended_us: times[&committed],
+                    taken_us,
+                });
+            }
+        }
         Ok(())
     }
 

@@ -14,7 +14,7 @@ use self::routes::Route;
 use super::links::{Links, streams_of};
 use super::serving::Serving;
 use crate::base::time::earlier;
-use crate::consume::{MAX_PRODUCERS, Schedule, Scheduler, Urgency};
+use crate::consume::{LastHolder, MAX_PRODUCERS, Schedule, Scheduler, Urgency};
 use crate::event::Events;
 use crate::node::network::LinkKey;
 use crate::protocol::{Chunk, Intake, LinkError};
@@ -187,7 +187,16 @@ impl Taking {
         self.lose_holder(key, producer, links);
     }
 
-    pub fn link_down(&mut self, key: LinkKey, links: &mut Links) {
+    /// `is_farewell` says that the peer has shut down in good order.
+    pub fn link_down(&mut self, key: LinkKey, is_farewell: bool, links: &mut Links) {
+        for (_, taker) in &mut self.takers {
+            for (&track, route) in &mut taker.routes {
+                if route.last_active.take_if(|&mut last| last == key).is_some() {
+                    taker.scheduler.lock().tracks[track].last_holder =
+                        if is_farewell { LastHolder::Left } else { LastHolder::Lost };
+                }
+            }
+        }
         self.recalls.extract_if(streams_of(key), |_, _| true).for_each(drop);
         while let Some((&id, _)) = self.subscriptions.range(streams_of(key)).next() {
             self.forget(id);

@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 
 use super::{Subscription, Taking};
 use crate::base::time::Now;
-use crate::consume::MAX_PRODUCERS;
+use crate::consume::{LastHolder, MAX_PRODUCERS};
 use crate::event::Event;
 use crate::node::event_loop::links::Links;
 use crate::node::network::LinkKey;
@@ -29,6 +29,8 @@ pub(super) struct Route {
     /// The stream of the subscription on each link.
     paths: BTreeMap<LinkKey, u32>,
     active: Option<LinkKey>,
+    /// The link that was active last, for as long as it is up. A holder withdraws its offer before it leaves.
+    pub last_active: Option<LinkKey>,
     declined: BTreeMap<LinkKey, Ending>,
     /// The links that have said since the last batch that they have more.
     ahead: Vec<LinkKey>,
@@ -42,16 +44,16 @@ pub(super) struct Route {
 
 impl Route {
     fn new(producer: Name) -> Self {
-        let (paths, declined, ahead, tail) = Default::default();
         Self {
             producer,
-            paths,
+            paths: BTreeMap::new(),
             active: None,
-            declined,
-            ahead,
+            last_active: None,
+            declined: BTreeMap::new(),
+            ahead: Vec::new(),
             has_met_gap: false,
             told: None,
-            tail,
+            tail: Tail::default(),
         }
     }
 
@@ -272,7 +274,9 @@ impl Taking {
         route.paths.insert(key, stream);
         if !is_spare {
             (route.active, route.ahead) = (Some(key), Vec::new());
+            route.last_active = Some(key);
             schedule.tracks[track].path = Arc::downgrade(&subscription.presence);
+            schedule.tracks[track].last_holder = LastHolder::Lost;
         }
         self.subscriptions.insert((key, stream), subscription);
     }
