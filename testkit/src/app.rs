@@ -5,7 +5,6 @@ use oncewire_sql::database::{Database, Mode, Role, Value};
 
 pub struct App<D: Database> {
     connection: D::Connection,
-    cache: D::Cache,
 }
 
 /// Runs a statement, and returns the first column of each row as text.
@@ -17,7 +16,7 @@ impl<D: Database> App<D> {
 
     /// Its commits wait for no sync.
     pub fn connect(database: &D) -> Result<Self, Fault> {
-        Ok(Self { connection: database.connect(Role::Sink)?, cache: Default::default() })
+        Ok(Self { connection: database.connect(Role::Sink)? })
     }
 
     /// It is rolled back if `work` fails.
@@ -26,21 +25,14 @@ impl<D: Database> App<D> {
         mode: Mode,
         work: impl FnOnce(Run<'_>) -> Result<T, Fault>,
     ) -> Result<T, Fault> {
+        let mut work = Some(work);
         loop {
-            let Some(mut tx) = D::begin(&mut self.connection, mode)? else { continue };
-            let result = work(&mut |sql, values| {
-                let mut found = Vec::new();
-                D::query(&mut tx, &mut self.cache, sql, values, &mut |row| {
-                    let number = row.int(0).map(|number| number.to_string());
-                    let text = number.or_else(|_| row.text(0).map(String::from));
-                    found.push(text.or_else(|_| {
-                        Ok::<_, Fault>(str::from_utf8(row.bytes(0)?.unwrap_or_default())?.into())
-                    })?);
-                    Ok(true)
-                })?;
-                Ok(found)
-            })?;
-            return D::commit(tx).map(|()| result);
+            let outcome = D::transact(&mut self.connection, mode, |tx| {
+                work.take().unwrap()(&mut |sql, values| first_column::<D>(tx, sql, values))
+            });
+            if let Some(result) = outcome? {
+                return Ok(result);
+            }
         }
     }
 
@@ -67,4 +59,21 @@ impl<D: Database> App<D> {
     pub fn inbox(&mut self) -> String {
         self.column("SELECT payload FROM oncewire_inbox ORDER BY id").join(" ")
     }
+}
+
+fn first_column<D: Database>(
+    tx: &mut D::Transaction<'_>,
+    sql: &'static str,
+    values: &[Value<'_>],
+) -> Result<Vec<String>, Fault> {
+    let mut found = Vec::new();
+    D::query(tx, sql, values, &mut |row| {
+        let number = row.int(0).map(|number| number.to_string());
+        let text = number.or_else(|_| row.text(0).map(String::from));
+        found.push(text.or_else(|_| {
+            Ok::<_, Fault>(str::from_utf8(row.bytes(0)?.unwrap_or_default())?.into())
+        })?);
+        Ok(true)
+    })?;
+    Ok(found)
 }

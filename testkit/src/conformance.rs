@@ -376,10 +376,9 @@ pub fn a_reply_never_commits_before_its_question_though_send_and_recv_share_only
     let (mut asker, hearer) = pair(fixture);
     let answerer = Site::on(hearer.database.clone(), "answerer");
     let mut reader = Site::new(fixture, "reader").linked_with(&answerer);
-    let mut cache = Default::default();
     let reply = TableSink::<F::Database>::open(hearer.database.clone(), move |tx, _| {
         let values = [Value::Text("replies"), Value::Bytes(Some(b"reply"))];
-        F::Database::execute(tx, &mut cache, App::<F::Database>::PUBLISH, &values).map(drop)
+        F::Database::execute(tx, App::<F::Database>::PUBLISH, &values).map(drop)
     });
     hearer.node.consumer("hearer").from("questions").run(reply.unwrap()).unwrap();
     let _sources = [asker.serve("questions"), answerer.serve("replies")];

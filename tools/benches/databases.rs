@@ -76,9 +76,11 @@ fn own_rate<D: Subject>(database: &D) -> f64 {
     let mut connection = database.connect(Role::Sink).unwrap();
     rate(OPS, || {
         for first in (0..OPS).step_by(BATCH as usize) {
-            let mut tx = D::begin(&mut connection, Mode::Write).unwrap().unwrap();
-            D::insert(&mut tx, first..first + BATCH);
-            D::commit(tx).unwrap();
+            let insert = |tx: &mut D::Transaction<'_>| {
+                D::insert(tx, first..first + BATCH);
+                Ok(())
+            };
+            D::transact(&mut connection, Mode::Write, insert).unwrap().unwrap();
         }
     })
 }

@@ -1,94 +1,32 @@
-//! Connections, transactions and the producer's lock in PostgreSQL.
+//! PostgreSQL's statements, and its way with rows and values.
+//!
+//! No statement stays prepared, as a pooler may run the next transaction in another process.
 
-use std::collections::HashMap;
-use std::sync::{Arc, Weak};
 use std::task::Waker;
-use std::thread;
 use std::time::Duration;
 
+use const_format::concatcp;
 use oncewire::{Fault, Group};
-use oncewire_sql::DatabaseError;
-use oncewire_sql::database::{Database, Mode, Role, Row, Value, Visit, apart, check_version};
+use oncewire_sql::database::{
+    Database, Lock, MAX_SILENCE, Mode, Owner, Role, Row, Value, Visit, stores_headers,
+};
+use oncewire_sql::headers;
+use postgres::Transaction;
 use postgres::binary_copy::BinaryCopyInWriter;
-use postgres::fallible_iterator::FallibleIterator;
 use postgres::types::{ToSql, Type};
-use postgres::{Client, GenericClient, Statement, Transaction};
 
-use crate::server::{Postgres, explain};
+use crate::connection::Connection;
+use crate::error::explain;
+use crate::keys;
+use crate::listener::Listener;
+use crate::server::Postgres;
 
-/// Only the commits that claim to be durable wait, and those for no less than the server is set to.
-const SETTINGS: &str = "SELECT set_config('oncewire.durable', CASE current_setting('synchronous_commit') \
-    WHEN 'remote_apply' THEN 'remote_apply' ELSE 'on' END, false); SET synchronous_commit = off";
-const BE_DURABLE: &str =
-    "SELECT set_config('synchronous_commit', current_setting('oncewire.durable'), true)";
-
-/// An outbox's tables swing between empty and huge, so the planner's statistics say nothing about them.
-/// The server must also notice a holder of the lock that has vanished.
-const OUTBOX_SETTINGS: &str = "SET default_transaction_isolation = 'repeatable read'; SET enable_seqscan = off; \
-    SET enable_bitmapscan = off; SET enable_sort = off; SET jit = off; SET tcp_keepalives_idle = 5; \
-    SET tcp_keepalives_interval = 5; SET tcp_keepalives_count = 2";
-
-/// A member that freezes while it changes the roll must not keep the others from it.
-const GROUP_SETTINGS: &str = "SET idle_in_transaction_session_timeout = '500ms'";
-
-/// Makes oncewire's tables, in the first schema of the search path, unless they are there.
-///
-/// # Errors
-/// If the database cannot be reached or written, or has tables of a later version.
-pub fn init(database: impl Into<Postgres>) -> Result<(), DatabaseError> {
-    let database = database.into();
-    apart(|| {
-        let mut client = database.client()?;
-        let mut tx = client.transaction().map_err(explain)?;
-        tx.batch_execute("SELECT pg_advisory_xact_lock(hashtextextended('oncewire init', 0))")
-            .map_err(explain)?;
-        match version(&mut tx).map_err(explain)? {
-            None => tx.batch_execute(include_str!("schema.sql")).map_err(explain)?,
-            found => check_version(found, "the database")?,
-        }
-        tx.commit().map_err(explain)
-    })
-    .map_err(DatabaseError::from)
-}
-
-fn version(client: &mut impl GenericClient) -> Result<Option<i64>, postgres::Error> {
-    let has_tables: bool =
-        client.query_one("SELECT to_regclass('oncewire_schema') IS NOT NULL", &[])?.try_get(0)?;
-    has_tables
-        .then(|| client.query_one("SELECT version FROM oncewire_schema", &[])?.try_get(0))
-        .transpose()
-}
-
-/// Passes on the trigger's hints for as long as the lock is held. Polling makes up for any that is missed.
-fn listen(database: &Postgres, waker: &Waker, held: &Weak<()>) -> Result<(), Fault> {
-    let mut client = database.client()?;
-    client.batch_execute("LISTEN oncewire")?;
-    waker.wake_by_ref();
-    while held.strong_count() > 0 && !client.is_closed() {
-        if client.notifications().timeout_iter(Duration::from_millis(250)).next()?.is_some() {
-            waker.wake_by_ref();
-        }
-    }
-    Ok(())
-}
-
-fn prepare(
-    tx: &mut Transaction<'_>,
-    cache: &mut HashMap<&'static str, Statement>,
-    sql: &'static str,
-) -> Result<Statement, Fault> {
-    if !cache.contains_key(sql) {
-        cache.insert(sql, tx.prepare(sql).map_err(explain)?);
-    }
-    Ok(cache[sql].clone())
-}
-
-fn bind<'a>(values: &'a [Value<'_>]) -> Vec<&'a (dyn ToSql + Sync)> {
-    let bind = |value: &'a Value<'_>| -> &'a (dyn ToSql + Sync) {
+fn bind<'a>(values: &'a [Value<'_>]) -> Vec<(&'a (dyn ToSql + Sync), Type)> {
+    let bind = |value: &'a Value<'_>| -> (&'a (dyn ToSql + Sync), Type) {
         match value {
-            Value::Int(number) => number,
-            Value::Text(text) => text,
-            Value::Bytes(bytes) => bytes,
+            Value::Int(number) => (number, Type::INT8),
+            Value::Text(text) => (text, Type::TEXT),
+            Value::Bytes(bytes) => (bytes, Type::BYTEA),
         }
     };
     values.iter().map(bind).collect()
@@ -111,13 +49,21 @@ impl Row for Columns {
 }
 
 impl Database for Postgres {
-    type Connection = Client;
+    type Connection = Connection;
     type Transaction<'a> = Transaction<'a>;
-    type Cache = HashMap<&'static str, Statement>;
 
     const IS_EXCLUSIVE: bool = false;
+    /// The outer `revision` is found only if the table has no such column.
+    const READ_REVISION: &'static str = "SELECT (SELECT revision FROM oncewire_schema) FROM (SELECT 1::bigint AS revision) AS first";
     const NEXT_ROWS: &'static str = "SELECT id, key, payload FROM (SELECT id, key, payload, \
         sum(length(payload) + coalesce(length(key), 0)) \
+        OVER (ORDER BY id ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING) AS before \
+        FROM oncewire_outbox WHERE producer = $1 AND id > $2 AND id <= $3 ORDER BY id LIMIT $4) AS next \
+        WHERE coalesce(before, 0) < 4194304 ORDER BY id";
+    const NEXT_ROWS_WITH_HEADERS: &'static str = "SELECT id, key, payload, headers, priority, delay_ms FROM (\
+        SELECT id, key, payload, convert_to(headers::text, 'UTF8') AS headers, \
+        coalesce(priority, 0)::bigint AS priority, coalesce(delay_ms, 0) AS delay_ms, \
+        sum(length(payload) + coalesce(length(key), 0) + coalesce(length(headers::text), 0)) \
         OVER (ORDER BY id ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING) AS before \
         FROM oncewire_outbox WHERE producer = $1 AND id > $2 AND id <= $3 ORDER BY id LIMIT $4) AS next \
         WHERE coalesce(before, 0) < 4194304 ORDER BY id";
@@ -133,80 +79,61 @@ impl Database for Postgres {
         AND xact_start < now() - interval '200 ms'",
     );
 
-    fn label(client: &mut Client, label: &str) -> Result<(), Fault> {
-        client
-            .execute("SELECT set_config('application_name', $1, false)", &[&label])
-            .map(drop)
-            .map_err(explain)
+    fn connect(&self, role: Role) -> Result<Connection, Fault> {
+        Connection::open(self, role)
     }
 
-    fn connect(&self, role: Role) -> Result<Client, Fault> {
-        let mut client = self.client()?;
-        check_version(version(&mut client).map_err(explain)?, "the database")?;
-        client.batch_execute(SETTINGS).map_err(explain)?;
-        match role {
-            Role::Outbox => client.batch_execute(OUTBOX_SETTINGS).map_err(explain)?,
-            Role::Group => client.batch_execute(GROUP_SETTINGS).map_err(explain)?,
-            Role::Sink => {}
-        }
-        Ok(client)
+    fn set_owner(connection: &mut Connection, owner: &Owner) {
+        connection.set_owner(owner);
     }
 
-    /// The lock is the session's, so nothing can be numbered once it is lost.
+    /// The lock is the session's, so nothing can be numbered once it is lost. A holder that is alive
+    /// sends a query every second.
     fn lock(
         &self,
-        client: &mut Client,
+        connection: &mut Connection,
         producer: &str,
         waker: Waker,
-    ) -> Result<Option<Box<dyn Send>>, Fault> {
-        let sql = "SELECT pg_try_advisory_lock(hashtextextended($1, 'oncewire_outbox'::regclass::oid::bigint))";
-        if !client.query_one(sql, &[&producer]).and_then(|row| row.try_get(0)).map_err(explain)? {
+    ) -> Result<Option<Box<dyn Lock>>, Fault> {
+        let sql = concatcp!("SELECT pg_try_advisory_lock(", keys::PRODUCER, ")");
+        let row = connection.client.query_typed_one(sql, &[(&producer, Type::TEXT)]);
+        if !row.and_then(|row| row.try_get(0)).map_err(explain)? {
+            let condition = concatcp!("key = ", keys::PRODUCER);
+            keys::evict(&mut connection.client, condition, producer, MAX_SILENCE)?;
             return Ok(None);
         }
-        let (lock, database) = (Arc::new(()), self.clone());
-        let held = Arc::downgrade(&lock);
-        thread::Builder::new().name("oncewire-listen".into()).spawn(move || {
-            while held.strong_count() > 0 {
-                let _ = listen(&database, &waker, &held);
-                thread::sleep(Duration::from_millis(250));
-            }
-        })?;
-        Ok(Some(Box::new(lock)))
+        connection.keep_alive()?;
+        Ok(Some(Box::new(Listener::spawn(self.clone(), producer, connection.pid, waker)?)))
     }
 
-    fn begin(client: &mut Client, mode: Mode) -> Result<Option<Transaction<'_>>, Fault> {
-        let mut tx = client.transaction().map_err(explain)?;
-        if mode == Mode::Durable {
-            tx.batch_execute(BE_DURABLE).map_err(explain)?;
-        }
-        Ok(Some(tx))
+    fn evict(tx: &mut Transaction<'_>, consumer: &str, silence: Duration) -> Result<bool, Fault> {
+        let condition = format!("key IN ({}, {})", keys::consumer(consumer), keys::INBOX);
+        keys::evict(tx, &condition, consumer, silence)
     }
 
-    /// A transaction in which a handler has swallowed an error would be rolled back by `COMMIT`, which
-    /// the client takes for success. Any other statement fails in it.
-    fn commit(mut tx: Transaction<'_>) -> Result<(), Fault> {
-        tx.batch_execute("SELECT").and_then(|()| tx.commit()).map_err(explain)
+    fn transact<T>(
+        connection: &mut Connection,
+        mode: Mode,
+        work: impl FnOnce(&mut Transaction<'_>) -> Result<T, Fault>,
+    ) -> Result<Option<T>, Fault> {
+        connection.transact(mode, work).map(Some)
     }
 
     fn execute(
         tx: &mut Transaction<'_>,
-        cache: &mut Self::Cache,
         sql: &'static str,
         values: &[Value<'_>],
     ) -> Result<u64, Fault> {
-        let statement = prepare(tx, cache, sql)?;
-        tx.execute(&statement, &bind(values)).map_err(explain)
+        tx.execute_typed(sql, &bind(values)).map_err(explain)
     }
 
     fn query(
         tx: &mut Transaction<'_>,
-        cache: &mut Self::Cache,
         sql: &'static str,
         values: &[Value<'_>],
         visit: Visit<'_>,
     ) -> Result<(), Fault> {
-        let statement = prepare(tx, cache, sql)?;
-        for row in tx.query(&statement, &bind(values)).map_err(explain)? {
+        for row in tx.query_typed(sql, &bind(values)).map_err(explain)? {
             if !visit(&Columns(row))? {
                 break;
             }
@@ -215,19 +142,28 @@ impl Database for Postgres {
     }
 
     fn fill_inbox(tx: &mut Transaction<'_>, group: &Group<'_>) -> Result<(), Fault> {
+        // Writers take turns, so that a reader who has seen an id never meets a lower one later.
+        const TAKE_TURN: &str =
+            concatcp!("SELECT pg_advisory_xact_lock(", keys::INBOX, "); NOTIFY oncewire_inbox");
+        const TYPES: [Type; 5] = [Type::TEXT, Type::INT8, Type::BYTEA, Type::BYTEA, Type::BYTEA];
+        let (sql, columns) = if stores_headers::<Self>(tx, group)? {
+            (
+                "COPY oncewire_inbox (producer, seq, key, payload, headers) FROM STDIN (FORMAT binary)",
+                5,
+            )
+        } else {
+            ("COPY oncewire_inbox (producer, seq, key, payload) FROM STDIN (FORMAT binary)", 4)
+        };
         let mut copy = || {
-            // Writers take turns, so that a reader who has seen an id never meets a lower one later.
-            tx.batch_execute(
-                "SELECT pg_advisory_xact_lock('oncewire_inbox'::regclass::oid::bigint)",
-            )?;
-            let rows = tx.copy_in(
-                "COPY oncewire_inbox (producer, seq, key, payload) FROM STDIN (FORMAT binary)",
-            )?;
-            let mut rows =
-                BinaryCopyInWriter::new(rows, &[Type::TEXT, Type::INT8, Type::BYTEA, Type::BYTEA]);
-            group.ops().try_for_each(|op| {
-                rows.write(&[&op.producer(), &(op.seq().0 as i64), &op.key(), &op.payload()])
-            })?;
+            tx.batch_execute(TAKE_TURN)?;
+            let mut rows = BinaryCopyInWriter::new(tx.copy_in(sql)?, &TYPES[..columns]);
+            for op in group.ops() {
+                // In binary form, `jsonb` is a version byte and then the text.
+                let headers = headers::to_json(&op).map(|json| [&[1], json.as_bytes()].concat());
+                let row: [&(dyn ToSql + Sync); 5] =
+                    [&op.producer(), &(op.seq().0 as i64), &op.key(), &op.payload(), &headers];
+                rows.write(&row[..columns])?;
+            }
             rows.finish()
         };
         copy().map(drop).map_err(explain)

@@ -19,12 +19,18 @@
 
 #![warn(missing_debug_implementations, clippy::missing_errors_doc)]
 
+mod connection;
 mod database;
+mod error;
+mod init;
+mod keys;
+mod libpq;
+mod listener;
+mod plan;
 mod server;
-#[cfg(feature = "tls")]
 mod tls;
 
-pub use database::init;
+pub use init::{init, upgrade};
 pub use oncewire_sql::{DatabaseError, Processor};
 pub use postgres;
 pub use server::Postgres;

@@ -2,11 +2,18 @@
 
 use std::task::Waker;
 use std::thread;
+use std::time::Duration;
 
+use oncewire::source::Opened;
 use oncewire::{Fault, Group};
 
 /// The only version of the tables that this release knows.
 pub const SCHEMA_VERSION: i64 = 1;
+/// The latest revision of that version. A revision only adds to the tables, so older nodes can use them.
+pub const REVISION: i64 = 2;
+
+/// A holder of a lock that has been silent for so long is taken to be frozen or cut off.
+pub const MAX_SILENCE: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy, Debug)]
 pub enum Value<'a> {
@@ -39,7 +46,7 @@ pub type Visit<'a> = &'a mut dyn FnMut(&dyn Row) -> Result<bool, Fault>;
 pub enum Role {
     Outbox,
     Sink,
-    /// It keeps a consumer group's roll.
+    /// It keeps the list of a consumer group's members.
     Group,
 }
 
@@ -52,20 +59,49 @@ pub enum Mode {
     Durable,
 }
 
+/// Says whose a connection's transactions are, so that a successor can end one that is stuck.
+#[derive(Clone, Debug, Default)]
+pub struct Owner {
+    /// For [`Database::evict`].
+    pub consumer: Option<String>,
+    /// For [`Database::FENCE`]. It has only letters, digits and spaces.
+    pub label: Option<String>,
+}
+
+/// A producer's lock. It is held until this or its connection is dropped.
+pub trait Lock: Send {
+    /// Shows that the holder is alive, and fails if the lock has been taken over. It is called once a second.
+    fn renew(&mut self) -> Result<(), Fault> {
+        Ok(())
+    }
+
+    /// Whether the application is so busy that the outbox is woken by a timer, and not by each commit.
+    fn is_polled(&self) -> bool {
+        false
+    }
+
+    /// Lets the status say what the connection waits for, if the database tells that.
+    fn explain_waits(&self, opened: Opened) -> Opened {
+        opened
+    }
+}
+
 /// Where a database is, and how to speak to it. Statements number their parameters from `$1`.
 ///
 /// An outbox's transactions must each see one snapshot.
 pub trait Database: Clone + Send + Sync + 'static {
     type Connection: Send;
     type Transaction<'a>;
-    /// Prepared statements.
-    type Cache: Default + Send;
 
     /// Whether it has one writer at a time.
     const IS_EXCLUSIVE: bool;
+    /// Gives the revision of the tables.
+    const READ_REVISION: &'static str;
     /// The id, key and payload of up to `$4` rows of producer `$1` with ids above `$2` and up to `$3`,
     /// by id. It may leave out those that come after 4 MiB of others.
     const NEXT_ROWS: &'static str;
+    /// The same from revision 2 on, followed by the headers as UTF-8, the priority and the delay.
+    const NEXT_ROWS_WITH_HEADERS: &'static str;
 
     /// Keeps every other transaction from moving a position, where that takes a statement.
     const LOCK_POSITIONS: Option<&'static str> = None;
@@ -73,40 +109,49 @@ pub trait Database: Clone + Send + Sync + 'static {
     /// rest is not in `$2`. It is absent where no connection can be ended by another.
     const FENCE: Option<&'static str> = None;
 
-    /// Marks a connection for [`Self::FENCE`].
-    fn label(connection: &mut Self::Connection, label: &str) -> Result<(), Fault> {
-        let _ = (connection, label);
-        Ok(())
-    }
-
     /// Also checks the version of the tables.
     fn connect(&self, role: Role) -> Result<Self::Connection, Fault>;
 
-    /// Takes a producer's lock, and wakes `waker` when its outbox may have grown, until the result
-    /// or the connection is dropped.
+    fn set_owner(connection: &mut Self::Connection, owner: &Owner) {
+        let _ = (connection, owner);
+    }
+
+    /// Takes a producer's lock, and wakes `waker` when its outbox may have grown. The lock is taken
+    /// from a holder that has been silent for [`MAX_SILENCE`], though perhaps only by a later call.
     fn lock(
         &self,
         connection: &mut Self::Connection,
         producer: &str,
         waker: Waker,
-    ) -> Result<Option<Box<dyn Send>>, Fault>;
+    ) -> Result<Option<Box<dyn Lock>>, Fault>;
 
-    /// `None` if another writer keeps it waiting.
-    fn begin(
+    /// Ends the connections that hold `consumer`'s positions or the inbox, and have been silent for
+    /// `silence`. Returns whether there were any.
+    fn evict(
+        transaction: &mut Self::Transaction<'_>,
+        consumer: &str,
+        silence: Duration,
+    ) -> Result<bool, Fault> {
+        let _ = (transaction, consumer, silence);
+        Ok(false)
+    }
+
+    /// Commits all that `work` does, or none of it. Returns `None`, with nothing done, if another
+    /// writer keeps it waiting. A failure that `work` cannot have caused is [`oncewire::Transient`].
+    fn transact<T>(
         connection: &mut Self::Connection,
         mode: Mode,
-    ) -> Result<Option<Self::Transaction<'_>>, Fault>;
-    fn commit(transaction: Self::Transaction<'_>) -> Result<(), Fault>;
+        work: impl FnOnce(&mut Self::Transaction<'_>) -> Result<T, Fault>,
+    ) -> Result<Option<T>, Fault>;
 
     fn execute(
         transaction: &mut Self::Transaction<'_>,
-        cache: &mut Self::Cache,
         sql: &'static str,
         values: &[Value<'_>],
     ) -> Result<u64, Fault>;
+
     fn query(
         transaction: &mut Self::Transaction<'_>,
-        cache: &mut Self::Cache,
         sql: &'static str,
         values: &[Value<'_>],
         visit: Visit<'_>,
@@ -114,6 +159,9 @@ pub trait Database: Clone + Send + Sync + 'static {
 
     /// Adds the ops to `oncewire_inbox`, so that ids rise in the order of commits.
     fn fill_inbox(transaction: &mut Self::Transaction<'_>, group: &Group<'_>) -> Result<(), Fault>;
+
+    /// Wakes the inbox's readers after a commit, where the commit cannot do that itself.
+    fn announce_inbox(&self) {}
 }
 
 /// `found` is `None` if there are no tables.
@@ -125,6 +173,24 @@ pub fn check_version(found: Option<i64>, place: &str) -> Result<(), Fault> {
     }
 }
 
+/// Whether the tables have the latest revision, with its columns for headers.
+pub fn is_current<D: Database>(transaction: &mut D::Transaction<'_>) -> Result<bool, Fault> {
+    let mut revision = 0;
+    D::query(transaction, D::READ_REVISION, &[], &mut |row| {
+        revision = row.int(0)?;
+        Ok(false)
+    })?;
+    Ok(revision >= REVISION)
+}
+
+/// Whether the inbox is to be given a column of headers for these ops.
+pub fn stores_headers<D: Database>(
+    transaction: &mut D::Transaction<'_>,
+    group: &Group<'_>,
+) -> Result<bool, Fault> {
+    Ok(group.ops().any(|op| op.headers().next().is_some()) && is_current::<D>(transaction)?)
+}
+
 /// Runs `work` on a thread of its own, as a client that embeds a runtime panics on a thread of another.
 pub fn apart<T: Send>(work: impl FnOnce() -> Result<T, Fault> + Send) -> Result<T, Fault> {
     thread::scope(|scope| {
@@ -133,119 +199,4 @@ pub fn apart<T: Send>(work: impl FnOnce() -> Result<T, Fault> + Send) -> Result<
             .join()
             .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     })
-}
-
-/// A database, and a connection to it unless that has been given up.
-pub(crate) struct Session<D: Database> {
-    pub database: D,
-    role: Role,
-    label: Option<String>,
-    open: Option<(D::Connection, D::Cache)>,
-}
-
-pub(crate) struct Tx<'a, D: Database> {
-    pub native: D::Transaction<'a>,
-    cache: &'a mut D::Cache,
-}
-
-impl<D: Database> Session<D> {
-    pub fn open(database: D, role: Role) -> Result<Self, Fault> {
-        let mut session = Self { database, role, label: None, open: None };
-        apart(|| session.connect())?;
-        Ok(session)
-    }
-
-    /// Nothing else reconnects, so no sync can vouch for commits that a restart of the server has lost.
-    pub fn connect(&mut self) -> Result<(), Fault> {
-        if self.open.is_none() {
-            let mut connection = self.database.connect(self.role)?;
-            self.label.iter().try_for_each(|label| D::label(&mut connection, label))?;
-            self.open = Some((connection, D::Cache::default()));
-        }
-        Ok(())
-    }
-
-    pub fn set_label(&mut self, label: String) -> Result<(), Fault> {
-        let label = self.label.insert(label);
-        self.open.iter_mut().try_for_each(|(connection, _)| D::label(connection, label))
-    }
-
-    /// As `transact`, but connects if need be, and gives up the connection at a failure.
-    pub fn transact_afresh<T>(
-        &mut self,
-        mode: Mode,
-        work: impl FnOnce(&mut Tx<'_, D>) -> Result<T, Fault>,
-    ) -> Result<T, Fault> {
-        self.connect()?;
-        self.transact(mode, work).inspect_err(|_| self.disconnect())
-    }
-
-    pub fn disconnect(&mut self) {
-        self.open = None;
-    }
-
-    pub fn lock(&mut self, producer: &str, waker: Waker) -> Result<Option<Box<dyn Send>>, Fault> {
-        let (connection, _) = self.open.as_mut().ok_or(NOT_CONNECTED)?;
-        self.database.lock(connection, producer, waker)
-    }
-
-    /// Returns `None`, with nothing done, if another writer keeps it waiting.
-    pub fn try_transact<T>(
-        &mut self,
-        mode: Mode,
-        work: impl FnOnce(&mut Tx<'_, D>) -> Result<T, Fault>,
-    ) -> Result<Option<T>, Fault> {
-        let (connection, cache) = self.open.as_mut().ok_or(NOT_CONNECTED)?;
-        let Some(native) = D::begin(connection, mode)? else { return Ok(None) };
-        let mut tx = Tx { native, cache };
-        let result = work(&mut tx)?;
-        D::commit(tx.native).map(|()| Some(result))
-    }
-
-    pub fn transact<T>(
-        &mut self,
-        mode: Mode,
-        work: impl FnOnce(&mut Tx<'_, D>) -> Result<T, Fault>,
-    ) -> Result<T, Fault> {
-        Ok(self
-            .try_transact(mode, work)?
-            .ok_or("the database is locked by another writer's long transaction")?)
-    }
-}
-
-const NOT_CONNECTED: &str = "the connection to the database has been lost";
-
-impl<D: Database> Drop for Session<D> {
-    fn drop(&mut self) {
-        let open = self.open.take();
-        let _ = apart(move || {
-            drop(open);
-            Ok(())
-        });
-    }
-}
-
-impl<D: Database> Tx<'_, D> {
-    pub fn execute(&mut self, sql: &'static str, values: &[Value<'_>]) -> Result<u64, Fault> {
-        D::execute(&mut self.native, self.cache, sql, values)
-    }
-
-    pub fn query(
-        &mut self,
-        sql: &'static str,
-        values: &[Value<'_>],
-        mut visit: impl FnMut(&dyn Row) -> Result<bool, Fault>,
-    ) -> Result<(), Fault> {
-        D::query(&mut self.native, self.cache, sql, values, &mut visit)
-    }
-
-    /// The first column of the first row, if there is one.
-    pub fn int(&mut self, sql: &'static str, values: &[Value<'_>]) -> Result<Option<i64>, Fault> {
-        let mut found = None;
-        self.query(sql, values, |row| {
-            found = Some(row.int(0)?);
-            Ok(false)
-        })?;
-        Ok(found)
-    }
 }

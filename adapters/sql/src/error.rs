@@ -1,6 +1,8 @@
-//! The error of setting up a database.
+//! The error of setting up a database, and the marks that an adapter puts on a fault.
 
-use oncewire::Fault;
+use std::error::Error;
+
+use oncewire::{Fault, Transient};
 
 /// A database could not be reached or changed, or lacks oncewire's tables in this version.
 #[derive(Debug, thiserror::Error)]
@@ -19,3 +21,16 @@ impl DatabaseError {
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct Unreachable(pub String);
+
+/// Marks a fault as no op's doing.
+#[doc(hidden)]
+pub fn transient(cause: impl Into<Fault>) -> Fault {
+    let cause = cause.into();
+    if cause.is::<Transient>() { cause } else { Transient::new(cause).into() }
+}
+
+/// A fault, and then each of its causes.
+#[doc(hidden)]
+pub fn causes(fault: &Fault) -> impl Iterator<Item = &(dyn Error + 'static)> {
+    std::iter::successors(Some(&**fault as &dyn Error), |&error| error.source())
+}

@@ -2,8 +2,9 @@
 
 use oncewire::{Checkpoint, Fault, Group, Op, Sink};
 
-use crate::database::{Database, Mode, Role, Session, Tx, Value};
+use crate::database::{Database, Mode, Role, Value};
 use crate::group::Run;
+use crate::session::{Session, Tx};
 
 /// Handles one partition's ops, in order, and chooses when its place is stored.
 ///
@@ -38,7 +39,10 @@ pub(crate) struct External<D: Database, P: Processor> {
     stored: Checkpoint,
 }
 
-pub(crate) fn load<D: Database>(tx: &mut Tx<'_, D>, consumer: &str) -> Result<Checkpoint, Fault> {
+pub(crate) fn load<D: Database>(
+    tx: &mut Tx<'_, '_, D>,
+    consumer: &str,
+) -> Result<Checkpoint, Fault> {
     let (mut stored, sql) =
         (Checkpoint::default(), "SELECT checkpoint FROM oncewire_checkpoints WHERE consumer = $1");
     tx.query(sql, &[Value::Text(consumer)], |row| {
@@ -50,10 +54,16 @@ pub(crate) fn load<D: Database>(tx: &mut Tx<'_, D>, consumer: &str) -> Result<Ch
 
 impl<D: Database, P: Processor> External<D, P> {
     pub fn open(database: D, processor: P, run: Run) -> Result<Self, Fault> {
-        let (mut session, (consumer, processed, stored)) =
-            (Session::open(database, Role::Sink)?, Default::default());
-        session.set_label(run.label())?;
-        Ok(Self { session, processor, run, consumer, processed, stored })
+        let mut session = Session::open(database, Role::Sink)?;
+        session.change_owner(|owner| owner.label = Some(run.label()));
+        Ok(Self {
+            session,
+            processor,
+            run,
+            consumer: String::new(),
+            processed: Checkpoint::default(),
+            stored: Checkpoint::default(),
+        })
     }
 
     fn store(&mut self, is_last: bool) -> Result<(), Fault> {

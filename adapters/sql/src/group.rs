@@ -10,10 +10,11 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use crate::DatabaseError;
 use crate::TableSink;
-use crate::database::{Database, Mode, Role, Row, Session, Tx, Value, apart};
+use crate::database::{Database, Mode, Role, Row, Value, apart};
 use crate::external::{self, External, Processor};
 use crate::outbox::micros;
 use crate::positions;
+use crate::session::{Session, Tx};
 
 type MakeSink = Box<dyn FnMut(u16, Run) -> Result<Box<dyn Sink>, Fault> + Send>;
 
@@ -43,7 +44,7 @@ impl Run {
     }
 
     /// A run from before a reset would find no position, and begin at the wrong place.
-    pub fn check<D: Database>(&self, tx: &mut Tx<'_, D>) -> Result<(), Fault> {
+    pub fn check<D: Database>(&self, tx: &mut Tx<'_, '_, D>) -> Result<(), Fault> {
         let resets = tx.int(
             "SELECT resets FROM oncewire_groups WHERE name = $1",
             &[Value::Text(&self.group)],
@@ -82,9 +83,7 @@ impl<D: Database> TableGroup<D> {
     /// # Errors
     /// As for `open`.
     pub fn inbox(database: impl Into<D>) -> Result<Self, DatabaseError> {
-        Self::with_sinks(database, |database, _| {
-            Ok(TableSink::open_bulk(database, |tx, group| D::fill_inbox(tx, group))?)
-        })
+        Self::with_sinks(database, |database, _| Ok(TableSink::inbox_without_rollback(database)?))
     }
 
     /// As [`open`](Self::open), but `make` opens the sink whenever the member takes a partition.
@@ -99,7 +98,7 @@ impl<D: Database> TableGroup<D> {
         Self::new(
             database.clone(),
             Box::new(move |partition, run| {
-                Ok(Box::new(make(database.clone(), partition)?.join(run)?))
+                Ok(Box::new(make(database.clone(), partition)?.join(run)))
             }),
         )
     }
@@ -153,7 +152,7 @@ impl<D: Database> TableGroup<D> {
             }
         };
         let mut session = Session::<D>::open(database.into(), Role::Sink)?;
-        let reset = |tx: &mut Tx<'_, D>| {
+        let reset = |tx: &mut Tx<'_, '_, D>| {
             D::LOCK_POSITIONS.map(|sql| tx.execute(sql, &[])).transpose()?;
             let mut met = BTreeSet::<String>::new();
             tx.query(
@@ -204,7 +203,7 @@ impl<D: Database> GroupStore for TableGroup<D> {
             Vec::new(),
             "SELECT roll, resets, start_seq, start_us, producers FROM oncewire_groups WHERE name = $1",
         );
-        (self.resets, self.producers) = Default::default();
+        (self.resets, self.producers) = (0, String::new());
         let Self { session, resets, start, producers, .. } = self;
         let visit = |row: &dyn Row| {
             (roll, *resets) = (row.bytes(0)?.unwrap_or_default().into(), row.int(1)? as u64);

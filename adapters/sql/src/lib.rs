@@ -11,12 +11,14 @@ pub mod database;
 mod error;
 mod external;
 mod group;
+#[doc(hidden)]
+pub mod headers;
 mod outbox;
-mod pages;
 mod positions;
+mod session;
 mod sink;
 
-pub use error::{DatabaseError, Unreachable};
+pub use error::{DatabaseError, Unreachable, causes, transient};
 pub use external::Processor;
 pub use group::TableGroup;
 pub use outbox::Outbox;

@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use oncewire::{Advance, Checkpoint, Epoch, Fault, Filter, Group, Position, Seq};
 
-use crate::database::{Database, Row, Tx, Value};
+use crate::database::{Database, Row, Value};
+use crate::session::Tx;
 
 /// What a row says of its producer.
 const POSITION: i64 = 0;
@@ -30,7 +31,7 @@ fn row<'a>(consumer: &'a str, producer: &'a str, kind: i64, position: Position) 
 
 /// Returns the stored filter too.
 pub(crate) fn load<D: Database>(
-    tx: &mut Tx<'_, D>,
+    tx: &mut Tx<'_, '_, D>,
     consumer: &str,
 ) -> Result<(Checkpoint, Filter), Fault> {
     let (mut positions, mut inherited, mut retired, mut filter) =
@@ -65,7 +66,7 @@ pub(crate) fn load<D: Database>(
 /// Moves a position only from where it is believed to be. Coming first in its transaction, this
 /// locks out a second copy of the consumer before any effect.
 pub(crate) fn advance<D: Database>(
-    tx: &mut Tx<'_, D>,
+    tx: &mut Tx<'_, '_, D>,
     consumer: &str,
     advance: &Advance,
 ) -> Result<(), Fault> {
@@ -89,7 +90,7 @@ pub(crate) fn advance<D: Database>(
 
 /// Stores the rest of what a group changes. `known` is this sink's view once it is committed.
 pub(crate) fn note<D: Database>(
-    tx: &mut Tx<'_, D>,
+    tx: &mut Tx<'_, '_, D>,
     consumer: &str,
     group: &Group<'_>,
     known: &Checkpoint,
@@ -108,11 +109,17 @@ pub(crate) fn note<D: Database>(
     for producer in group.retired() {
         tx.execute(RAISE, &row(consumer, producer, RETIRED, Position::START))?;
     }
+    for producer in group.reinstated() {
+        let sql = "DELETE FROM oncewire_clock WHERE consumer = $1 AND producer = $2 AND kind = $3";
+        tx.execute(sql, &[Value::Text(consumer), Value::Text(producer), Value::Int(RETIRED)])?;
+    }
     Ok(())
 }
 
 /// What the database's consumers have committed, and all that those ops depend on.
-pub(crate) fn merged<D: Database>(tx: &mut Tx<'_, D>) -> Result<BTreeMap<String, Position>, Fault> {
+pub(crate) fn merged<D: Database>(
+    tx: &mut Tx<'_, '_, D>,
+) -> Result<BTreeMap<String, Position>, Fault> {
     let (mut clock, mut retired) = (BTreeMap::<String, Position>::new(), BTreeSet::new());
     tx.query("SELECT producer, kind, term, ordinal, seq FROM oncewire_clock", &[], |row| {
         match entry(row)? {

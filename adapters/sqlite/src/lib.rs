@@ -25,10 +25,15 @@
 
 #![warn(missing_debug_implementations, clippy::missing_errors_doc)]
 
+mod connection;
 mod database;
+mod files;
+mod init;
+mod lock;
 mod watch;
 
-pub use database::{Sqlite, init};
+pub use database::Sqlite;
+pub use init::{init, upgrade};
 pub use oncewire_sql::{DatabaseError, Processor};
 pub use rusqlite;
 
