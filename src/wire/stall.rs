@@ -81,6 +81,21 @@ impl Stall {
 }
 
 impl StallCause {
+    /// Every cause, so that a metric can have a series for each.
+    pub const ALL: &[Self] = &[
+        Self::DeadConsumer,
+        Self::DeadLink,
+        Self::SlowLink,
+        Self::SlowSink,
+        Self::FailingOp,
+        Self::FailingSink,
+        Self::MissingDependency,
+        Self::Paused,
+        Self::Unreleased,
+        Self::Halted,
+        Self::Refused,
+    ];
+
     /// In words, such as `dead consumer`.
     pub fn name(self) -> &'static str {
         match self {

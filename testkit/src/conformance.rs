@@ -11,6 +11,7 @@ use oncewire_sql::{Outbox, TableSink};
 
 pub use crate::golden::*;
 pub use crate::groups::*;
+pub use crate::production::*;
 use crate::{App, LONG, eventually};
 
 /// Makes databases, which last as long as it does.
@@ -22,6 +23,8 @@ pub trait Fixture: Default {
 
     /// A copy of the database that version 1 wrote.
     fn golden(&self) -> Self::Database;
+
+    fn upgrade(database: Self::Database);
 }
 
 #[macro_export]
@@ -39,6 +42,10 @@ macro_rules! conformance {
             a_reply_never_commits_before_its_question_though_send_and_recv_share_only_a_database
             a_late_comer_can_start_anywhere_with_a_filter_that_is_then_stored
             tables_of_version_1_go_on_from_where_they_stood
+            tables_of_version_1_are_upgraded_under_a_running_outbox_and_inbox
+            a_row_carries_headers_a_priority_and_a_delay_and_bad_ones_are_refused
+            the_status_has_the_backlog_the_log_parked_ops_and_rows_that_nobody_serves
+            a_retirement_that_is_undone_stays_undone_in_the_database
             tables_of_a_later_version_and_ops_over_the_limit_are_refused
             members_share_the_partitions_as_they_join_and_leave_and_each_group_gets_every_op
             outside_effects_come_again_from_the_last_checkpoint_that_the_client_chose
@@ -68,7 +75,7 @@ impl<D: Database> Site<D> {
         Self::on(fixture.make(name, None), name)
     }
 
-    pub(crate) fn on(database: D, name: &str) -> Self {
+    pub fn on(database: D, name: &str) -> Self {
         let node = Node::builder(name).listen("127.0.0.1:0").spawn().unwrap();
         Self { app: App::connect(&database).unwrap(), database, node }
     }
@@ -88,7 +95,7 @@ impl<D: Database> Site<D> {
     }
 
     #[track_caller]
-    fn told(&self, text: &str) {
+    pub fn told(&self, text: &str) {
         assert!(
             std::iter::from_fn(|| self.node.next_event(LONG))
                 .any(|event| event.to_string().contains(text))

@@ -8,6 +8,7 @@ pub mod conformance;
 mod golden;
 mod groups;
 mod namespace;
+mod production;
 mod troupe;
 mod volume;
 
@@ -17,7 +18,7 @@ use std::sync::atomic::{AtomicU8, Ordering};
 use std::time::{Duration, Instant};
 
 pub use self::app::App;
-pub use self::cluster::Cluster;
+pub use self::cluster::{Cluster, Pooler, psql};
 pub use self::namespace::Namespace;
 pub use self::troupe::Troupe;
 pub use self::volume::Volume;

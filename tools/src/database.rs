@@ -11,8 +11,10 @@ use oncewire_sqlite::{DatabaseError, SqliteOutbox, SqliteSink};
 
 use crate::args::{Database, Send};
 use crate::console::{Console, say};
+use crate::opening::replica;
 use crate::service::{self, Service};
 use crate::signals::{self, Interrupted, TICK};
+use crate::{admin, hints};
 
 /// How long to wait at the start for a server that cannot be reached.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -29,19 +31,21 @@ pub fn reach<T>(
     max_wait: MaxWait,
     open: impl Fn() -> Result<T, DatabaseError>,
 ) -> anyhow::Result<T> {
-    let (start, mut reported) = (Instant::now(), String::new());
+    let start = Instant::now();
     loop {
         let may_wait = max_wait == MaxWait::Endless || start.elapsed() < BRIEF;
         let reason = match open() {
             Err(error) if error.is_unreachable() && may_wait => {
                 format!("waiting for the database: {error}")
             }
-            outcome => return outcome.map_err(failed),
+            outcome => {
+                admin::set_problem("database", None);
+                return outcome.map_err(failed);
+            }
         };
         service::still_starting(&reason, Duration::ZERO);
-        if reason != reported {
+        if admin::set_problem("database", Some(&reason)) {
             say(&reason);
-            reported = reason;
         }
         if signals::stops_within(5 * TICK) {
             bail!(Interrupted("stopped while waiting for the database".into()));
@@ -51,11 +55,6 @@ pub fn reach<T>(
 
 pub fn failed(error: DatabaseError) -> anyhow::Error {
     anyhow!(error.to_string())
-}
-
-/// Replicas of a command share a database and perhaps a host, and must all be linked.
-pub fn replica(name: &str) -> String {
-    crate::opening::with_tag(name, fastrand::u32(..))
 }
 
 impl Database {
@@ -74,6 +73,14 @@ impl Database {
         }
     }
 
+    /// The consumers that have positions in it.
+    pub fn consumers(&self) -> Result<Vec<String>, DatabaseError> {
+        match &self.sqlite {
+            Some(path) => SqliteSink::consumers(path),
+            None => PostgresSink::consumers(self.url()),
+        }
+    }
+
     pub fn inbox(&self, max_wait: MaxWait) -> anyhow::Result<Box<dyn Sink>> {
         reach(max_wait, || self.open_inbox())
     }
@@ -84,7 +91,7 @@ pub fn init(database: &Database) -> anyhow::Result<()> {
         database
             .sqlite
             .as_ref()
-            .map_or_else(|| oncewire_postgres::init(database.url()), oncewire_sqlite::init)
+            .map_or_else(|| oncewire_postgres::upgrade(database.url()), oncewire_sqlite::upgrade)
     })
 }
 
@@ -100,14 +107,24 @@ pub fn start(node: &Node, args: &Send, max_wait: MaxWait) -> anyhow::Result<Sour
         .iter()
         .fold(builder, |builder, name| builder.forget_consumer(name));
     let retention = args.retain.unwrap_or(Duration::from_secs(60));
-    Ok(match &args.database.sqlite {
+    let (is_outdated, source) = match &args.database.sqlite {
         Some(path) => {
-            builder.run(SqliteOutbox::open(path).map_err(failed)?.retain_for(retention))?
+            let mut outbox = SqliteOutbox::open(path).map_err(failed)?.retain_for(retention);
+            (outbox.is_outdated(), builder.run(outbox)?)
         }
-        None => builder.run(
-            reach(max_wait, || PostgresOutbox::open(args.database.url()))?.retain_for(retention),
-        )?,
-    })
+        None => {
+            let outbox = reach(max_wait, || PostgresOutbox::open(args.database.url()))?;
+            let mut outbox = outbox.retain_for(retention);
+            (outbox.is_outdated(), builder.run(outbox)?)
+        }
+    };
+    if is_outdated.unwrap_or(false) {
+        say(
+            "the tables are an earlier release's: `oncewire init` upgrades them, while everything runs",
+        );
+    }
+    hints::watch_arrivals(node, &args.producer, args.consumers.named(), &[]);
+    Ok(source)
 }
 
 pub fn send(args: &Send) -> anyhow::Result<()> {

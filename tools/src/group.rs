@@ -8,7 +8,8 @@ use oncewire_sqlite::SqliteGroup;
 
 use crate::args::{OnFork, Recv, Replay, Usage};
 use crate::console::{Console, say};
-use crate::database::{MaxWait, failed, reach, replica};
+use crate::database::{MaxWait, failed, reach};
+use crate::opening::replica;
 use crate::service::Service;
 use crate::signals::TICK;
 

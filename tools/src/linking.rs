@@ -33,6 +33,14 @@ impl Linking {
                 "metrics have no TLS, and {address} is beyond this host: use a loopback address, or give --plaintext"
             )));
         }
+        let peers =
+            rules.iter().flat_map(|rules| rules.peers()).filter(|_| self.addresses.cert.is_some());
+        for peer in peers.filter(|peer| peer.contains(|c: char| c.is_ascii_uppercase())) {
+            say(format_args!(
+                "the rule for the peer {peer:?} matches only a certificate whose name has those capitals. Did you mean {:?}?",
+                peer.to_ascii_lowercase()
+            ));
+        }
         Security::new(&self.addresses)
     }
 

@@ -6,8 +6,10 @@ mod cert;
 mod config;
 mod console;
 mod database;
+mod dead;
 mod format;
 mod group;
+mod hints;
 mod inspect;
 mod lines;
 mod linking;
@@ -50,7 +52,7 @@ fn main() -> ExitCode {
         }
         Command::Queue(args) => queue::run(&args),
         Command::Work(args) => work::run(&args),
-        Command::Dead(args) => queue::dead(&args),
+        Command::Dead(args) => dead::run(&args),
         Command::Replay(args) => group::replay(&args),
         Command::Relay(args) => relay::run(&args),
         Command::Inspect(args) => inspect::inspect(&args),

@@ -7,8 +7,8 @@ use oncewire::{Error, MIB, Node, Producer, Ring};
 
 use crate::args::{Release, Send, Usage};
 use crate::console::Console;
-use crate::service;
 use crate::signals::{self, Interrupted, TICK};
+use crate::{hints, service};
 
 pub const DEFAULT_RING_SIZE: u64 = 256 * MIB;
 /// Long enough for every consumer that is redialling to hear of damage.
@@ -33,12 +33,24 @@ pub fn tagged(name: &str, path: &std::path::Path) -> String {
     let mut tag = crc32fast::Hasher::new();
     tag.update(rustix::system::uname().nodename().to_bytes());
     tag.update(std::path::absolute(path).unwrap_or_default().as_os_str().as_encoded_bytes());
-    with_tag(name, tag.finalize())
+    with_tag(name, &format!("{:08x}", tag.finalize()))
+}
+
+/// Replicas of a command share a database and perhaps a host, and must all be linked. So each run
+/// has a random tag, which begins with `r`.
+pub fn replica(name: &str) -> String {
+    with_tag(name, &format!("r{:07x}", fastrand::u32(..1 << 28)))
+}
+
+/// A node's name without a random tag, so that it is the same after a restart.
+pub fn lasting_name(node: &str) -> &str {
+    let is_tag = |tag: &str| tag.len() == 7 && tag.bytes().all(|byte| byte.is_ascii_hexdigit());
+    node.rsplit_once("#r").filter(|(_, tag)| is_tag(tag)).map_or(node, |(name, _)| name)
 }
 
 /// The name is cut so that a certificate's and a command's still fit before it.
-pub fn with_tag(name: &str, tag: u32) -> String {
-    format!("{}#{tag:08x}", &name[..name.floor_char_boundary(160)])
+fn with_tag(name: &str, tag: &str) -> String {
+    format!("{}#{tag}", &name[..name.floor_char_boundary(160)])
 }
 
 pub fn refuse_relay_dir(args: &Send) -> anyhow::Result<()> {
@@ -51,7 +63,8 @@ pub fn refuse_relay_dir(args: &Send) -> anyhow::Result<()> {
     Ok(())
 }
 
-pub fn open(node: &Node, args: &Send, console: &Console) -> anyhow::Result<Producer> {
+/// It adds to `args` the standbys that the ring goes on with.
+pub fn open(node: &Node, args: &mut Send, console: &Console) -> anyhow::Result<Producer> {
     refuse_relay_dir(args)?;
     let has_links = !args.linking.addresses.is_empty();
     let ring = Ring::open(args.ring(), args.ring_size.unwrap_or(DEFAULT_RING_SIZE)).inspect_err(
@@ -62,6 +75,7 @@ pub fn open(node: &Node, args: &Send, console: &Console) -> anyhow::Result<Produ
         },
     )?;
     ring.repairs().iter().for_each(|repair| console.say(repair));
+    keep_standbys(&ring, args, console);
     let recovery = node.recover(&args.producer, set_up(ring, args, console)?)?;
     if has_links && !recovery.silent().is_empty() {
         console.say(format_args!(
@@ -93,7 +107,27 @@ pub fn open(node: &Node, args: &Send, console: &Console) -> anyhow::Result<Produ
             seqs.end()
         ));
     }
+    hints::watch_arrivals(node, &args.producer, args.consumers.named(), &args.standby);
     Ok(producer)
+}
+
+/// A flag that is left out by mistake must not drop the protection that a standby gives.
+fn keep_standbys(ring: &Ring, args: &mut Send, console: &Console) {
+    let (mut last, forgotten) = (ring.last_standbys(), args.consumers.forgotten());
+    last.retain(|name| !forgotten.contains(name) && !args.standby.contains(name));
+    if last.is_empty() {
+        return;
+    }
+    if args.standby.is_empty() && args.release.is_none() {
+        console.say(format_args!(
+            "the ring last ran with --standby for {last:?}, and goes on so. To do without, give --release synced"
+        ));
+        args.standby = last;
+    } else {
+        console.say(format_args!(
+            "{last:?} will not stand by any more, but ops are still kept for that: to end this too, give --forget"
+        ));
+    }
 }
 
 fn set_up(mut ring: Ring, args: &Send, console: &Console) -> anyhow::Result<Ring> {

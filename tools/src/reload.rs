@@ -1,14 +1,16 @@
 //! The rules that a running node goes by, which SIGHUP has it read again.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::thread;
 
 use anyhow::bail;
-use oncewire::{Node, NodeBuilder};
-use parking_lot::RwLock;
+use oncewire::{Action, Node, NodeBuilder};
+use parking_lot::{Mutex, RwLock};
 
 use crate::config::{RuleSource, Rules};
 use crate::console::say;
+use crate::hints::closest;
 use crate::signals::{Hangups, TICK};
 
 pub struct LiveRules {
@@ -30,9 +32,21 @@ impl LiveRules {
     }
 
     pub fn enforce(&self, builder: NodeBuilder) -> NodeBuilder {
-        let rules = self.rules.clone();
+        let (rules, doubted) = (self.rules.clone(), Mutex::new(BTreeSet::new()));
         builder.authorise(move |peer, action| {
-            rules.read().as_ref().is_none_or(|rules| rules.allow(peer, action))
+            let rules = rules.read();
+            let Some(rules) = rules.as_ref().filter(|rules| !rules.allow(peer, action)) else {
+                return true;
+            };
+            // Each rule is doubted once, so that no peer can fill the log.
+            if let Some(written) = closest(peer, rules.peers()).filter(|_| action == Action::Link)
+                && doubted.lock().insert(written.to_owned())
+            {
+                say(format_args!(
+                    "no rule is for the peer {peer:?}. Is the one for {written:?} meant to be?"
+                ));
+            }
+            false
         })
     }
 

@@ -2,12 +2,15 @@
 
 use std::time::Instant;
 
-use anyhow::bail;
+use anyhow::{anyhow, bail};
+use oncewire::status::StallCause;
 use oncewire::{Cause, Checkpoint, Event, Fault, FileSink, Group, OnFork, Seq, Sink};
 
+use crate::admin;
 use crate::args::{Resolve, Skip, Stuck, Usage};
 use crate::console::Console;
 use crate::database::MaxWait;
+use crate::hints::{closest, did_you_mean};
 use crate::relay::DEFAULT_RING_SIZE;
 use crate::signals::{self, TICK};
 
@@ -35,7 +38,7 @@ pub fn skip(args: &Skip) -> anyhow::Result<()> {
 
 fn mend(args: &Stuck, remedy: Remedy) -> anyhow::Result<()> {
     if args.out.is_none() && args.dir.is_none() && !args.database.is_given() {
-        return crate::admin::mend(
+        return admin::mend(
             &args.linking.target(),
             args.consumer.as_deref(),
             &args.producer,
@@ -51,13 +54,23 @@ fn mend(args: &Stuck, remedy: Remedy) -> anyhow::Result<()> {
     if let Some(missing) = args.out.iter().chain(&args.dir).find(|path| !path.exists()) {
         bail!("{missing:?} does not exist: name what the consumer was run with");
     }
+    let mut sink: Option<Box<dyn Sink>> = match (&args.out, &args.dir) {
+        (Some(path), _) => Some(Box::new(FileSink::open(path)?)),
+        (_, Some(_)) => None,
+        (None, None) => Some(args.database.inbox(MaxWait::Brief)?),
+    };
+    if let (Some(sink), Remedy::Resolve { .. }) = (&mut sink, remedy) {
+        require_position(args, name, &mut **sink)?;
+    }
+    refuse_stranger(name, &args.producer)?;
     let console = Console::new(args.linking.verbose);
     let node = args.linking.node("resolve", name, &console)?;
-    let builder = node.consumer(name).from(&args.producer);
-    let consumer = match (&args.out, &args.dir) {
-        (Some(path), _) => builder.run(NoOps(Box::new(FileSink::open(path)?)))?,
-        (_, Some(dir)) => node.relay(name).from(&args.producer).run(dir, DEFAULT_RING_SIZE)?,
-        (None, None) => builder.run(NoOps(args.database.inbox(MaxWait::Brief)?))?,
+    let consumer = match (sink, &args.dir) {
+        (Some(sink), _) => node.consumer(name).from(&args.producer).run(NoOps(sink))?,
+        (None, dir) => {
+            let dir = dir.as_ref().expect("what has no sink is a relay");
+            node.relay(name).from(&args.producer).run(dir, DEFAULT_RING_SIZE)?
+        }
     };
 
     let (mut has_ruled, mut linked_at) = (false, None);
@@ -114,6 +127,43 @@ fn mend(args: &Stuck, remedy: Remedy) -> anyhow::Result<()> {
         }
     }
     bail!("stopped before the consumer had moved: run again")
+}
+
+/// Only a consumer that has had ops can be on a fork.
+fn require_position(args: &Stuck, consumer: &str, sink: &mut dyn Sink) -> anyhow::Result<()> {
+    sink.attach(consumer);
+    let checkpoint = sink.load().map_err(|fault| anyhow!("{fault}"))?;
+    let producers = Vec::from_iter(checkpoint.positions().map(|(producer, _)| producer));
+    if producers.contains(&&*args.producer) {
+        return Ok(());
+    }
+    let consumers = if args.database.is_given() { args.database.consumers().ok() } else { None };
+    bail!(
+        "there is no fork to resolve: consumer {consumer:?} has had no op of {:?} there{}{}",
+        args.producer,
+        did_you_mean(&args.producer, producers),
+        did_you_mean(consumer, consumers.iter().flatten().map(String::as_str))
+    )
+}
+
+/// Subscribing under a mistyped name would register that, and pin the holder's ring. Only a holder
+/// on this host can be asked beforehand.
+fn refuse_stranger(consumer: &str, producer: &str) -> anyhow::Result<()> {
+    let reports = Vec::from_iter(admin::local_reports());
+    let held =
+        reports.iter().flat_map(|report| &report.producers).filter(|held| held.name == producer);
+    let known = Vec::from_iter(held.flat_map(|held| &held.consumers));
+    let is_halted = |name: &&str| {
+        let mut stalls =
+            known.iter().filter(|one| one.consumer == *name).flat_map(|one| &one.stall);
+        stalls.any(|stall| stall.cause == StallCause::Halted)
+    };
+    match closest(consumer, known.iter().map(|one| &*one.consumer)).filter(is_halted) {
+        Some(meant) => bail!(
+            "the holder of {producer:?} knows no consumer {consumer:?}. Did you mean {meant:?}?"
+        ),
+        None => Ok(()),
+    }
 }
 
 /// Moves positions, durably, but takes no ops, as it does not know how `recv` writes them.

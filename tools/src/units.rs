@@ -1,5 +1,6 @@
 //! Sizes, rates, times and addresses as people type them.
 
+use std::ops::RangeInclusive;
 use std::time::{Duration, SystemTime};
 
 use oncewire::{Seq, Start};
@@ -30,25 +31,50 @@ fn number(text: &str) -> Option<u64> {
     parse_size::parse_size(text.trim().replace(',', "")).ok()
 }
 
-pub fn seconds(text: &str) -> Result<Duration, String> {
+const DAY: f64 = 86_400.0;
+
+/// A bare number is in seconds.
+fn time(text: &str, seconds: RangeInclusive<f64>) -> Option<Duration> {
     let text = text.trim().to_lowercase();
-    let units = [("ms", 1e-3), ("s", 1.0), ("min", 60.0), ("m", 60.0), ("h", 3600.0), ("", 1.0)];
-    let seconds = units.iter().find_map(|(unit, scale)| {
+    let units = [
+        ("ms", 1e-3),
+        ("s", 1.0),
+        ("min", 60.0),
+        ("m", 60.0),
+        ("h", 3600.0),
+        ("d", DAY),
+        ("", 1.0),
+    ];
+    let found = units.iter().find_map(|(unit, scale)| {
         Some(text.strip_suffix(unit)?.trim().parse::<f64>().ok()? * scale)
     });
-    let seconds = seconds.filter(|seconds| (0.001..=86_400.0).contains(seconds));
-    seconds
-        .map(Duration::from_secs_f64)
+    found
+        .filter(|found| seconds.contains(found))
+        .and_then(|found| Duration::try_from_secs_f64(found).ok())
+}
+
+pub fn seconds(text: &str) -> Result<Duration, String> {
+    time(text, 0.001..=DAY)
         .ok_or_else(|| "write a time from 1ms to 24h, such as 3, 0.5 or 2m".into())
 }
 
-/// As [`seconds`], but it may be 0.
+/// A link's timeout, or a job's lease.
+pub fn timeout(text: &str) -> Result<Duration, String> {
+    time(text, 0.05..=DAY)
+        .ok_or_else(|| "write a time from 50ms to 24h, such as 3, 0.5 or 2m".into())
+}
+
+pub fn member_lease(text: &str) -> Result<Duration, String> {
+    time(text, 0.1..=3600.0).ok_or_else(|| "write a time from 100ms to 1h, such as 10 or 2m".into())
+}
+
 pub fn retention(text: &str) -> Result<Duration, String> {
-    if text.trim().trim_end_matches('s') == "0" {
-        Ok(Duration::ZERO)
-    } else {
-        seconds(text).map_err(|_| "write a time from 0 to 24h, such as 90 or 10m".into())
-    }
+    time(text, 0.0..=DAY).ok_or_else(|| "write a time from 0 to 24h, such as 90 or 10m".into())
+}
+
+pub fn delay(text: &str) -> Result<Duration, String> {
+    time(text, 0.0..=3660.0 * DAY)
+        .ok_or_else(|| "write a time from 0 to ten years (3660d), such as 90, 2h or 30d".into())
 }
 
 /// A bare number would be anybody's guess, so it needs its unit.
@@ -89,6 +115,12 @@ pub fn address(text: &str) -> Result<String, String> {
         }
         _ => Err("write HOST:PORT, such as 127.0.0.1:7400 or [::1]:7400".into()),
     }
+}
+
+/// To the second, in UTC, as RFC 3339 has it.
+pub fn date(time: SystemTime) -> String {
+    let last = SystemTime::UNIX_EPOCH + Duration::from_secs(253_402_300_799);
+    humantime::format_rfc3339_seconds(time.clamp(SystemTime::UNIX_EPOCH, last)).to_string()
 }
 
 #[cfg(test)]

@@ -100,7 +100,7 @@ impl Watch {
         };
         let rest: Vec<_> = client.notifications().iter().collect()?;
         // The trigger of the first revision names no producer.
-        let is_ours = |name| name == self.producer || name == "";
+        let is_ours = |name: &str| name == self.producer || name.is_empty();
         if !rest.iter().chain([&first]).any(|hint| is_ours(hint.payload())) {
             return Ok(true);
         }

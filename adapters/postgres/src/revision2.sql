@@ -5,7 +5,7 @@ ALTER TABLE oncewire_outbox
     ADD priority INTEGER,
     ADD delay_ms BIGINT,
     ADD CONSTRAINT "a priority is from -128 to 127" CHECK (priority BETWEEN -128 AND 127) NOT VALID,
-    ADD CONSTRAINT "a delay is from 0 to ten years, in whole ms" CHECK (delay_ms BETWEEN 0 AND 315360000000) NOT VALID,
+    ADD CONSTRAINT "a delay is from 0 to ten years, in whole ms" CHECK (delay_ms BETWEEN 0 AND 316224000000) NOT VALID,
     ADD CONSTRAINT "headers are a JSON object" CHECK (jsonb_typeof(headers) = 'object') NOT VALID,
     ADD CONSTRAINT "headers have at most 16 KiB" CHECK (length(convert_to(headers::text, 'UTF8')) <= 16384) NOT VALID,
     ADD CONSTRAINT "the name of a header has at most 63 characters"

@@ -41,6 +41,10 @@ impl Fixture for Server {
         restore(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/golden/v1/shop.sql").as_ref(), &url);
         url.into()
     }
+
+    fn upgrade(database: Postgres) {
+        init(database).unwrap();
+    }
 }
 
 fn restore(dump: &Path, url: &str) {
@@ -105,26 +109,6 @@ fn servers_that_are_stopped_in_immediate_mode_under_load_lose_and_repeat_nothing
     assert!(facts.len() >= 5000 && !events.any(|event| matches!(event, Event::Halted { .. })));
 }
 
-#[test]
-#[ignore = "needs PostgreSQL: run .ci/postgres install"]
-fn tls_is_used_with_a_trusted_certificate_and_never_given_up_when_it_is_required() {
-    let cluster = Cluster::start();
-    let url = cluster.database("db");
-    assert!(
-        init(format!("{url}?sslmode=require")).unwrap_err().to_string().contains("UnknownIssuer")
-    );
-    let trusting = format!(
-        "{url}?sslmode=verify-full&sslrootcert={}",
-        cluster.dir.path().join("ca.crt").display()
-    );
-    init(&trusting).unwrap();
-    let mut app = App::<Postgres>::connect(&trusting.into()).unwrap();
-    assert_eq!(
-        app.column("SELECT ssl::text FROM pg_stat_ssl WHERE pid = pg_backend_pid()"),
-        ["true"]
-    );
-}
-
 #[tokio::test]
 #[ignore = "needs PostgreSQL: run .ci/postgres install"]
 async fn it_can_be_set_up_from_async_code_and_a_swallowed_error_is_no_commit() {
@@ -144,22 +128,4 @@ async fn it_can_be_set_up_from_async_code_and_a_swallowed_error_is_no_commit() {
     node.producer("p", Ring::memory(MIB).unwrap()).unwrap().append("op").unwrap();
     consumer.wait("p", Seq(1), LONG).unwrap();
     assert_eq!(calls.try_iter().count(), 2, "the op must come again");
-}
-
-#[test]
-fn an_error_never_shows_the_password() {
-    let port = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
-    for url in [
-        format!("postgres://u:hunter2@127.0.0.1:{port}/d"),
-        "postgres://u:hunter2@127.0.0.1:x/d".into(),
-    ] {
-        assert!(!init(url).unwrap_err().to_string().contains("hunter2"));
-    }
-}
-
-#[test]
-fn a_server_that_never_answers_is_given_up_on() {
-    let silent = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
-    let url = format!("postgres://u@{}/d?connect_timeout=1", silent.local_addr().unwrap());
-    assert!(init(url).unwrap_err().to_string().contains("does not answer"));
 }

@@ -122,6 +122,23 @@ impl<D: Database> TableSink<D> {
         Ok(sink)
     }
 
+    /// The names of the consumers that have positions in a database.
+    ///
+    /// # Errors
+    /// As for [`open`](Self::open).
+    pub fn consumers(database: impl Into<D>) -> Result<Vec<String>, DatabaseError> {
+        let (mut session, mut names) =
+            (Session::<D>::open(database.into(), Role::Sink)?, Vec::new());
+        let list = |tx: &mut Tx<'_, '_, D>| {
+            tx.query("SELECT DISTINCT consumer FROM oncewire_clock ORDER BY consumer", &[], |row| {
+                names.push(row.text(0)?.into());
+                Ok(true)
+            })
+        };
+        apart(|| session.transact(Mode::Read, list))?;
+        Ok(names)
+    }
+
     /// Lets it roll back a fork: `undo` removes the effects of a producer's ops after a seq.
     #[must_use]
     pub fn on_rollback(

@@ -12,7 +12,7 @@ BEGIN
     SELECT CASE
         WHEN typeof(NEW.priority) NOT IN ('integer', 'null') OR NEW.priority NOT BETWEEN -128 AND 127
             THEN RAISE(ABORT, 'a priority is from -128 to 127')
-        WHEN typeof(NEW.delay_ms) NOT IN ('integer', 'null') OR NEW.delay_ms NOT BETWEEN 0 AND 315360000000
+        WHEN typeof(NEW.delay_ms) NOT IN ('integer', 'null') OR NEW.delay_ms NOT BETWEEN 0 AND 316224000000
             THEN RAISE(ABORT, 'a delay is from 0 to ten years, in whole ms')
         WHEN NEW.headers IS NULL THEN NULL
         WHEN typeof(NEW.headers) != 'text' OR NOT json_valid(NEW.headers) OR json_type(NEW.headers) != 'object'

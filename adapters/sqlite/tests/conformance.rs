@@ -1,8 +1,11 @@
 //! The suite that every adapter passes, and what is peculiar to SQLite.
 
-use oncewire::Seq;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::sync::mpsc;
+
+use oncewire::{OnFailure, Seq};
 use oncewire_sqlite::rusqlite::Connection;
-use oncewire_sqlite::{Sqlite, SqliteOutbox, init};
+use oncewire_sqlite::{Sqlite, SqliteOutbox, SqliteSink, init};
 use oncewire_testkit::LONG;
 use oncewire_testkit::conformance::{Fixture, Site};
 
@@ -31,6 +34,10 @@ impl Fixture for Files {
     fn golden(&self) -> Sqlite {
         let path = self.0.path().join("golden");
         std::fs::write(&path, include_bytes!("golden/v1/shop.db")).map(|()| path.into()).unwrap()
+    }
+
+    fn upgrade(database: Sqlite) {
+        init(database).unwrap();
     }
 }
 
@@ -86,4 +93,79 @@ fn a_database_of_a_later_version_keeps_every_byte() {
         assert!(refusal.to_string().contains("version 2"), "{refusal}");
     }
     assert!(std::fs::read(&path).unwrap() == before);
+}
+
+#[test]
+fn a_handler_that_goes_on_after_its_transaction_has_ended_has_no_effect() {
+    for (ending, sequel) in [
+        ("INSERT OR ROLLBACK INTO seen VALUES (1)", ""),
+        ("INSERT OR ROLLBACK INTO seen VALUES (1)", "BEGIN"),
+        ("COMMIT", ""),
+        ("ROLLBACK", "SAVEPOINT own"),
+    ] {
+        let files = Files::default();
+        let mut site = Site::new(&files, "site");
+        site.app.execute("CREATE TABLE seen (id INTEGER PRIMARY KEY)");
+        site.app.execute("INSERT INTO seen VALUES (1)");
+        site.app.execute("CREATE TABLE effects (payload)");
+        let mut tries = 0;
+        let sink = SqliteSink::open(site.database.clone(), move |tx, op| {
+            tries += 1;
+            let _ = tx.execute("INSERT INTO effects VALUES ('before')", ());
+            if tries < 3 {
+                let _ = (tx.execute_batch(ending), tx.execute_batch(sequel));
+            }
+            let _ = tx.execute("INSERT INTO effects VALUES (?)", [op.payload()]);
+            Ok(())
+        });
+        let (_source, consumer) =
+            (site.serve("p"), site.node.consumer("c").run(sink.unwrap()).unwrap());
+        site.app.publish("p", "op");
+        consumer.wait("p", Seq(1), LONG).unwrap();
+        assert_eq!(site.app.column("SELECT payload FROM effects"), ["before", "op"], "{ending}");
+    }
+}
+
+#[test]
+fn a_locked_database_and_a_full_one_park_no_op() {
+    let files = Files::default();
+    let (mut near, mut far) = (Site::new(&files, "near"), Site::new(&files, "far"));
+    far.app.execute("CREATE TABLE effects (payload)");
+    let (mut tries, (tried, all_tries)) = (0, mpsc::channel());
+    let sink = SqliteSink::open(far.database.clone(), move |tx, _| {
+        tries += 1;
+        tried.send(())?;
+        tx.pragma_update(None, "max_page_count", if tries < 4 { 1 } else { 1 << 20 })?;
+        tx.execute("INSERT INTO effects VALUES (zeroblob(100000))", ())?;
+        Ok(())
+    });
+    let builder = near.node.consumer("c").attempts(1).on_failure(OnFailure::Park);
+    let (_source, consumer) = (near.serve("p"), builder.run(sink.unwrap()).unwrap());
+    let writer = Connection::open(files.0.path().join("far")).unwrap();
+    writer.execute_batch("BEGIN IMMEDIATE").unwrap();
+    near.app.publish("p", "op");
+    near.told("locked by another writer");
+    drop(writer);
+    consumer.wait("p", Seq(1), LONG).unwrap();
+    assert_eq!(
+        (all_tries.try_iter().count(), far.app.column("SELECT count(*) FROM effects")),
+        (4, vec!["1".into()])
+    );
+}
+
+#[test]
+fn the_inbox_touches_a_file_after_a_commit_and_files_get_the_mode_of_the_database() {
+    let files = Files::default();
+    let (mut site, path) = (Site::new(&files, "site"), |name: &str| files.0.path().join(name));
+    std::fs::set_permissions(path("site"), PermissionsExt::from_mode(0o666)).unwrap();
+    let (_source, consumer) = (site.serve("p"), site.node.consumer("c").run(site.inbox()).unwrap());
+    assert!(!path("site-oncewire-inbox").exists());
+    site.app.publish("p", "op");
+    consumer.wait("p", Seq(1), LONG).unwrap();
+    let all = files.0.path().read_dir().unwrap().map(Result::unwrap);
+    let ours = all.filter(|entry| entry.file_name().to_string_lossy().contains("-oncewire-"));
+    assert_eq!(
+        Vec::from_iter(ours.map(|entry| entry.metadata().unwrap().mode() & 0o777)),
+        [0o666; 3]
+    );
 }

@@ -3,20 +3,23 @@
 use std::collections::BTreeSet;
 use std::io::{self, Read, Write};
 use std::net::Shutdown;
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow, bail};
 use oncewire::calls::{Call, Caller};
-use oncewire::status::Status;
 use oncewire::{Event, Node, NodeBuilder};
 use rustix::net::sockopt::socket_peercred;
 use rustix::process::geteuid;
+use serde::de::DeserializeOwned;
 use socket2::{Domain, SockAddr, Socket, Type};
 
+use super::report::{Report, StoreId, store_id};
 use super::{Reply, Request, SERVICE, SOCKET_PREFIX, name_start};
 use crate::args::{Target, Usage};
 use crate::console::say;
-use crate::database::replica;
+use crate::dead;
+use crate::opening::replica;
 use crate::security::Security;
 use crate::signals::{self, TICK};
 
@@ -30,10 +33,41 @@ pub struct Client {
 /// The way to one node: the name of its socket, or none for the one at the end of the link.
 pub struct Way(Option<String>);
 
+/// The nodes that answer, each with its report, and how many do not.
+pub struct Survey {
+    pub found: Vec<(Way, Report)>,
+    pub silent: usize,
+}
+
 /// Whether a node by this name answers on this host.
 pub fn is_running(node: &str) -> bool {
-    let found = Client { name: Some(node.into()), remote: None }.survey();
-    found.is_ok_and(|found| found.iter().any(|(_, status)| status.node == node))
+    let survey = Client { name: Some(node.into()), remote: None }.survey();
+    survey.is_ok_and(|survey| survey.found.iter().any(|(_, report)| report.node == node))
+}
+
+const LOCAL: Client = Client { name: None, remote: None };
+
+/// The report of each node that answers on this host.
+pub fn local_reports() -> impl Iterator<Item = Report> {
+    LOCAL.survey().into_iter().flat_map(|survey| survey.found).map(|(_, report)| report)
+}
+
+/// A queue that a node on this host runs.
+pub struct RunningQueue(Way, StoreId);
+
+impl RunningQueue {
+    pub fn find(dir: &Path) -> Option<Self> {
+        let store = store_id(dir)?;
+        let runs_it =
+            |report: &Report| report.queues.iter().any(|queue| queue.store == Some(store));
+        let (way, _) =
+            LOCAL.survey().ok()?.found.into_iter().find(|(_, report)| runs_it(report))?;
+        Some(Self(way, store))
+    }
+
+    pub fn carry_out(&self, order: &dead::Order) -> anyhow::Result<dead::Page> {
+        LOCAL.exchange(&self.0, &Request::Dead { store: self.1, order: order.clone() })
+    }
 }
 
 impl Client {
@@ -48,18 +82,23 @@ impl Client {
         Ok(Self { name: target.node.clone(), remote })
     }
 
-    /// Every node that is meant, with its status. One that does not answer is told of.
-    pub fn survey(&self) -> anyhow::Result<Vec<(Way, Status)>> {
+    /// Every node that is meant, with its report. One that does not answer is told of.
+    pub fn survey(&self) -> anyhow::Result<Survey> {
         if self.remote.is_some() {
-            return Ok(vec![(Way(None), self.ask(&Way(None), &Request::Status)?)]);
+            let found = vec![(Way(None), self.ask(&Way(None), &Request::Status)?)];
+            return Ok(Survey { found, silent: 0 });
         }
         let wanted = self.name.as_deref().unwrap_or_default();
+        let is_meant = |name: &str| {
+            let rest = name.strip_prefix(wanted);
+            rest.is_some_and(|rest| self.name.is_none() || rest.is_empty() || rest.starts_with('#'))
+        };
         let sockets = std::fs::read("/proc/net/unix").context("cannot list this host's sockets")?;
         let (sockets, marker) = (String::from_utf8_lossy(&sockets), format!(" @{SOCKET_PREFIX}"));
         let sockets = BTreeSet::from_iter(
             sockets.lines().filter_map(|line| Some(line.split_once(&marker)?.1)),
         );
-        let mut found = Vec::new();
+        let (mut found, mut silent) = (Vec::new(), 0);
         for socket in sockets.into_iter().filter(|socket| {
             socket.split_once('/').is_some_and(|(_, name)| name.starts_with(name_start(wanted)))
         }) {
@@ -72,8 +111,9 @@ impl Client {
                     }) =>
                 {
                     let (tag, name) = socket.split_once('/').unwrap_or_default();
+                    silent += usize::from(is_meant(name));
                     say(format_args!(
-                        "node {name:?} does not answer: is process {} frozen?",
+                        "node {name:?} does not answer: is process {} frozen, or out of descriptors?",
                         tag.split('.').next().unwrap_or_default().escape_debug()
                     ));
                 }
@@ -81,12 +121,7 @@ impl Client {
                 Err(_) => {}
             }
         }
-        found.retain(|(_, status)| {
-            status
-                .node
-                .strip_prefix(wanted)
-                .is_some_and(|rest| self.name.is_none() || rest.is_empty() || rest.starts_with('#'))
-        });
+        found.retain(|(_, report)| is_meant(&report.node));
         found.sort_by(|a, b| a.1.node.cmp(&b.1.node));
         if found.is_empty() {
             let called =
@@ -95,10 +130,14 @@ impl Client {
                 "no node{called} answers on this host: run this as its user or as root, or reach another host's with --connect"
             );
         }
-        Ok(found)
+        Ok(Survey { found, silent })
     }
 
-    pub(super) fn ask(&self, way: &Way, request: &Request) -> anyhow::Result<Status> {
+    pub(super) fn ask(&self, way: &Way, request: &Request) -> anyhow::Result<Report> {
+        self.exchange(way, request).map(Report::judged)
+    }
+
+    fn exchange<T: DeserializeOwned>(&self, way: &Way, request: &Request) -> anyhow::Result<T> {
         let request = serde_json::to_vec(request)?;
         let reply = match (&way.0, &self.remote) {
             (Some(socket), _) => converse(socket, &request)?,
@@ -108,7 +147,7 @@ impl Client {
                 .0
                 .call(Call::new(&request).deadline(PATIENCE))?,
         };
-        let reply: Reply = serde_json::from_slice(&reply)
+        let reply: Reply<T> = serde_json::from_slice(&reply)
             .context("the node's answer cannot be read: use the same release of oncewire")?;
         reply.map_err(|reason| {
             anyhow!("the node refuses: {}", reason.replace(char::is_control, " "))

@@ -8,9 +8,11 @@ use oncewire::OnFork;
 use oncewire::status::{ConsumerStatus, StallCause, Status};
 
 use super::client::{Client, Way};
+use super::report::Report;
 use super::{Request, metrics, view};
 use crate::args::{self, Forget, Retire, Target, Usage};
 use crate::console::say;
+use crate::hints::did_you_mean;
 use crate::resolve::Remedy;
 use crate::signals::{self, TICK};
 
@@ -19,15 +21,18 @@ pub fn status(args: &args::Status) -> anyhow::Result<()> {
         (Client::new(&args.target)?, args.watch && !args.json && io::stdout().is_terminal());
     loop {
         let next = Instant::now() + Duration::from_secs(1);
-        let text = match client
-            .survey()
-            .map(|found| Vec::from_iter(found.into_iter().map(|(_, status)| status)))
-        {
+        let mut problems = 0;
+        let reports = client.survey().map(|survey| {
+            let reports = Vec::from_iter(survey.found.into_iter().map(|(_, report)| report));
+            problems = survey.silent + reports.iter().map(|one| one.problems.len()).sum::<usize>();
+            reports
+        });
+        let text = match reports {
             Ok(all) if args.json => all
                 .iter()
-                .map(|status| Ok(serde_json::to_string(status)? + "\n"))
+                .map(|report| Ok(serde_json::to_string(report)? + "\n"))
                 .collect::<anyhow::Result<_>>()?,
-            Ok(all) if args.prometheus => metrics::render(&all),
+            Ok(all) if args.prometheus => metrics::collect(&all).to_string(),
             Ok(all) => Vec::from_iter(all.iter().map(view::render)).join("\n"),
             Err(error) if is_screen => format!("{error:#}\n"),
             Err(error) if args.watch => {
@@ -36,9 +41,14 @@ pub fn status(args: &args::Status) -> anyhow::Result<()> {
             }
             Err(error) => return Err(error),
         };
-        match write!(io::stdout(), "{}{text}", if is_screen { "\x1b[H\x1b[2J" } else { "" }) {
+        let printed =
+            write!(io::stdout(), "{}{text}", if is_screen { "\x1b[H\x1b[2J" } else { "" });
+        if args.check && problems > 0 {
+            bail!("not healthy: {problems} {}", if problems == 1 { "problem" } else { "problems" });
+        }
+        match printed {
             Err(error) if error.kind() == io::ErrorKind::BrokenPipe => return Ok(()),
-            written => crate::inspect::written(written)?,
+            printed => crate::inspect::written(printed)?,
         }
         while args.watch && !signals::should_stop() && Instant::now() < next {
             std::thread::sleep(TICK);
@@ -49,20 +59,45 @@ pub fn status(args: &args::Status) -> anyhow::Result<()> {
     }
 }
 
+/// The names in a command, which may be mistyped.
+#[derive(Clone, Copy)]
+struct Names<'a> {
+    producer: &'a str,
+    consumer: Option<&'a str>,
+}
+
+impl Names<'_> {
+    /// What is likely meant by each name that no node knows, or nothing.
+    fn hints<'a>(self, nodes: impl Iterator<Item = &'a Report>) -> String {
+        let (mut producers, mut consumers) = (Vec::new(), Vec::new());
+        for node in nodes {
+            let held = node.producers.iter().flat_map(|producer| &producer.consumers);
+            consumers.extend(node.consumers.iter().chain(held).map(|one| &*one.consumer));
+            producers.extend(node.consumers.iter().map(|one| &*one.producer));
+            producers.extend(node.producers.iter().map(|producer| &*producer.name));
+            producers.extend(node.retired.iter().map(String::as_str));
+        }
+        let of_consumer = self.consumer.map(|name| did_you_mean(name, consumers));
+        did_you_mean(self.producer, producers) + &of_consumer.unwrap_or_default()
+    }
+}
+
 /// The one node that a change is for. `what` says what it has, which `fits` finds.
 fn choose(
     target: &Target,
     what: &str,
+    given: Names<'_>,
     fits: impl Fn(&Status) -> bool,
-) -> anyhow::Result<(Client, Way, Status)> {
+) -> anyhow::Result<(Client, Way, Report)> {
     let client = Client::new(target)?;
-    let mut found = client.survey()?;
-    found.retain(|(_, status)| fits(status));
-    let names = Vec::from_iter(found.iter().map(|(_, status)| status.node.clone()));
+    let mut found = client.survey()?.found;
+    let hints = given.hints(found.iter().map(|(_, report)| report));
+    found.retain(|(_, report)| fits(report));
+    let names = Vec::from_iter(found.iter().map(|(_, report)| report.node.clone()));
     match found.pop() {
-        Some((way, status)) if found.is_empty() => Ok((client, way, status)),
+        Some((way, report)) if found.is_empty() => Ok((client, way, report)),
         Some(_) => bail!(Usage(format!("each of {names:?} has {what}: name one with --node"))),
-        None => bail!("no running node has {what}: `oncewire status` shows what there is"),
+        None => bail!("no running node has {what}: `oncewire status` shows what there is{hints}"),
     }
 }
 
@@ -70,8 +105,9 @@ pub fn forget(Forget { consumer, producer, target }: &Forget) -> anyhow::Result<
     let fits = |status: &Status| {
         status.producers.iter().any(|held| find(&held.consumers, consumer, producer).is_some())
     };
+    let what = format!("ops of {producer:?} kept for {consumer:?}");
     let (client, way, status) =
-        choose(target, &format!("ops of {producer:?} kept for {consumer:?}"), fits)?;
+        choose(target, &what, Names { producer, consumer: Some(consumer) }, fits)?;
     client
         .ask(&way, &Request::Forget { producer: producer.clone(), consumer: consumer.clone() })?;
     say(format_args!(
@@ -81,16 +117,28 @@ pub fn forget(Forget { consumer, producer, target }: &Forget) -> anyhow::Result<
     Ok(())
 }
 
-pub fn retire(Retire { producer, target }: &Retire) -> anyhow::Result<()> {
+pub fn retire(Retire { producer, undo, target }: &Retire) -> anyhow::Result<()> {
     oncewire::check_name(producer)?;
+    let given = Names { producer, consumer: None };
+    if *undo {
+        let fits = |status: &Status| status.retired.contains(producer);
+        let (client, way, status) = choose(target, &format!("retired {producer:?}"), given, fits)?;
+        client.ask(&way, &Request::Reinstate { producer: producer.clone() })?;
+        say(format_args!("at node {:?}, new ops wait for {producer:?} again", status.node));
+        return Ok(());
+    }
     let is_named = target.node.is_some() || !target.addresses.is_empty();
-    let fits = |status: &Status| {
-        is_named || status.consumers.iter().any(|followed| followed.producer == *producer)
-    };
-    let (client, way, status) =
-        choose(target, &format!("a consumer that waits for {producer:?}"), fits)?;
+    let is_met = |status: &Status| status.consumers.iter().any(|one| one.producer == *producer);
+    let what = format!("a consumer that waits for {producer:?}");
+    let (client, way, status) = choose(target, &what, given, |status| is_named || is_met(status))?;
     client.ask(&way, &Request::Retire { producer: producer.clone() })?;
     say(format_args!("at node {:?}, no op waits for {producer:?} any more", status.node));
+    if !is_met(&status) {
+        say(format_args!(
+            "no consumer there has met a producer of that name; `oncewire retire --undo` takes this back{}",
+            given.hints([&status].into_iter())
+        ));
+    }
     Ok(())
 }
 
@@ -120,8 +168,8 @@ pub fn mend(
     let what = format!(
         "such a consumer of {producer:?} (for one that is stopped, give its sink and a link)"
     );
-    let (client, way, before) =
-        choose(target, &what, |status| status.consumers.iter().any(|one| is_meant(&one)))?;
+    let fits = |status: &Status| status.consumers.iter().any(|one| is_meant(&one));
+    let (client, way, before) = choose(target, &what, Names { producer, consumer }, fits)?;
     let names = Vec::from_iter(before.consumers.iter().filter(is_meant).map(|one| &one.consumer));
     let [consumer] = names[..] else {
         bail!(Usage(format!("each of {names:?} is held up: name one with --consumer")))

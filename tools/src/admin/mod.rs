@@ -5,15 +5,19 @@
 
 mod client;
 mod commands;
+mod exposition;
+mod http;
 mod metrics;
+mod report;
 mod server;
 mod view;
 
 use serde::{Deserialize, Serialize};
 
-pub use client::is_running;
+pub use client::{RunningQueue, is_running, local_reports};
 pub use commands::{forget, mend, retire, status};
-pub use metrics::serve_metrics;
+pub use http::serve_metrics;
+pub use report::{add_queue, set_problem};
 pub use server::serve;
 
 pub const SERVICE: &str = "oncewire-admin";
@@ -27,11 +31,33 @@ fn name_start(name: &str) -> &str {
 #[derive(Debug, Serialize, Deserialize)]
 enum Request {
     Status,
-    Forget { producer: String, consumer: String },
-    Retire { producer: String },
-    Skip { consumer: String, producer: String, through: u64 },
-    Resolve { consumer: String, producer: String, rolls_back: bool, at: Option<u64> },
+    Forget {
+        producer: String,
+        consumer: String,
+    },
+    Retire {
+        producer: String,
+    },
+    Reinstate {
+        producer: String,
+    },
+    Skip {
+        consumer: String,
+        producer: String,
+        through: u64,
+    },
+    Resolve {
+        consumer: String,
+        producer: String,
+        rolls_back: bool,
+        at: Option<u64>,
+    },
+    /// Its answer is a page of dead letters. That of any other is the node's report afterwards.
+    Dead {
+        store: report::StoreId,
+        order: crate::dead::Order,
+    },
 }
 
-/// The node's status after the request, or why that was refused.
-type Reply = Result<oncewire::status::Status, String>;
+/// An answer, or why the request was refused.
+type Reply<T> = Result<T, String>;

@@ -11,8 +11,11 @@ use oncewire::{Node, OnFork, Seq};
 use rustix::net::sockopt::socket_peercred;
 use rustix::process::geteuid;
 
+use super::report::{Report, find_queue};
 use super::{Reply, Request, SERVICE, SOCKET_PREFIX, name_start};
 use crate::console::say;
+
+const UNKNOWN: &str = "it does not know the request: use the same release of oncewire";
 
 pub fn serve(node: &Node, is_remote: bool) -> anyhow::Result<()> {
     if is_remote {
@@ -20,7 +23,7 @@ pub fn serve(node: &Node, is_remote: bool) -> anyhow::Result<()> {
         Service::builder(SERVICE)
             .threads(1)
             .backlog(16)
-            .run(node, move |request| Ok(answer(&lent, request.payload())))?;
+            .run(node, move |request| Ok(answer(&lent, request.payload(), false)))?;
     }
     let name = format!(
         "{SOCKET_PREFIX}{}.{:08x}/{}",
@@ -52,21 +55,33 @@ fn converse(node: &Node, mut caller: &UnixStream) -> std::io::Result<()> {
     if user == geteuid() || user.is_root() {
         caller.set_read_timeout(Some(Duration::from_secs(1)))?;
         caller.set_write_timeout(Some(Duration::from_secs(1)))?;
-        caller.take(16 << 10).read_to_end(&mut request)?;
-        caller.write_all(&answer(node, &request))?;
+        caller.take(8 << 20).read_to_end(&mut request)?;
+        caller.write_all(&answer(node, &request, true))?;
     }
     Ok(())
 }
 
-fn answer(node: &Node, request: &[u8]) -> Vec<u8> {
-    let request = serde_json::from_slice(request)
-        .map_err(|_| "it does not know the request: use the same release of oncewire".into());
-    let reply: Reply = request.and_then(|request| obey(node, request)).map(|()| node.status());
-    serde_json::to_vec(&reply).expect("a status has only text for keys")
+fn answer(node: &Node, request: &[u8], is_local: bool) -> Vec<u8> {
+    let encoded = match serde_json::from_slice(request) {
+        // Dead letters hold payloads, which the right to administer does not give.
+        Ok(Request::Dead { store, order }) if is_local => {
+            let queue = find_queue(store).ok_or("it runs no such queue".to_owned());
+            let page = queue.and_then(|queue| {
+                order.carry_out(&queue.dead_letters()).map_err(|error| error.to_string())
+            });
+            serde_json::to_vec(&page)
+        }
+        request => {
+            let done =
+                request.map_err(|_| UNKNOWN.into()).and_then(|request| handle(node, request));
+            serde_json::to_vec(&done.map(|()| Report::of(node)))
+        }
+    };
+    encoded.expect("an answer has only text for keys")
 }
 
 /// Each change is logged, as it may lose ops.
-fn obey(node: &Node, request: Request) -> Result<(), String> {
+fn handle(node: &Node, request: Request) -> Reply<()> {
     let find = |name: &str| {
         node.find_consumer(name).ok_or_else(|| format!("it runs no consumer called {name:?}"))
     };
@@ -77,6 +92,9 @@ fn obey(node: &Node, request: Request) -> Result<(), String> {
             return Err(format!("it keeps no ops of {producer:?} for {consumer:?}"));
         }
         Request::Retire { producer } => node.retire(producer),
+        Request::Reinstate { producer } if node.reinstate(producer) => Ok(()),
+        Request::Reinstate { producer } => return Err(format!("{producer:?} is not retired")),
+        Request::Dead { .. } => return Err(UNKNOWN.into()),
         Request::Skip { consumer, producer, through } => {
             find(consumer)?.skip(producer, Seq(*through))
         }

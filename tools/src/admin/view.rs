@@ -1,67 +1,34 @@
 //! A node's status, for people: what is wrong comes first.
 
 use indicatif::{HumanBytes, HumanCount};
-use oncewire::status::{ConsumerStatus, ProducerStatus, Status};
+use oncewire::status::{ConsumerStatus, ProducerStatus, SourceStatus};
+
+use super::report::{QueueStatus, Report};
 
 const EVENTS: usize = 5;
 
-pub fn render(status: &Status) -> String {
+pub fn render(status: &Report) -> String {
     let mut lines = vec![format!("node {:?}", status.node)];
-    for link in status.links.iter().filter(|link| link.peer.is_none()) {
-        lines.push(format!(
-            "  ! dead link to {}: {}",
-            link.address,
-            link.error.as_deref().unwrap_or_default()
-        ));
-    }
-    for producer in &status.producers {
-        lines.extend(
-            producer
-                .stopped
-                .iter()
-                .map(|reason| format!("  ! producer {:?} has stopped: {reason}", producer.name)),
-        );
-        lines.extend(
-            producer
-                .input_stall
-                .iter()
-                .map(|reason| format!("  ! producer {:?}: {reason}", producer.name)),
-        );
-        if producer.consumers.is_empty() && producer.appended > 0 {
-            lines.push(format!(
-                "  ! producer {:?} has no consumer yet, and keeps its ops for the first",
-                producer.name
-            ));
-        }
-    }
-    let mut stalls = Vec::new();
-    for one in status
-        .consumers
-        .iter()
-        .chain(status.producers.iter().flat_map(|producer| &producer.consumers))
-    {
-        let stall = one.stall.iter().map(|stall| {
-            format!(
-                "  ! {}: consumer {:?} of {:?}: {}",
-                stall.cause.name(),
-                one.consumer,
-                one.producer,
-                stall.detail
-            )
-        });
-        stalls.extend(Vec::from_iter(stall.filter(|line| !stalls.contains(line))));
-    }
-    lines.append(&mut stalls);
-    if lines.len() == 1 {
+    lines.extend(status.problems.iter().map(|problem| format!("  ! {problem}")));
+    if status.problems.is_empty() {
         lines.push("  nothing is stalled".into());
     }
     for producer in &status.producers {
         lines.extend([String::new(), heading(producer)]);
         lines.extend(table(&producer.consumers));
     }
+    for line in status.sources.iter().map(outbox).chain(status.queues.iter().map(queue)) {
+        lines.extend([String::new(), line]);
+    }
     if !status.consumers.is_empty() {
         lines.extend([String::new(), "consumers here".into()]);
         lines.extend(table(&status.consumers));
+    }
+    for sink in status.sinks.iter().filter(|sink| sink.parked > 0) {
+        lines.push(format!("  parked ops of {:?}: {}", sink.consumer, HumanCount(sink.parked)));
+    }
+    if !status.retired.is_empty() {
+        lines.extend([String::new(), format!("retired producers: {:?}", status.retired)]);
     }
     lines.extend([
         String::new(),
@@ -73,6 +40,12 @@ pub fn render(status: &Status) -> String {
             link.address,
             link.round_trip_s.map_or("unknown".into(), time)
         ));
+    }
+    for link in status.links.iter().filter(|link| link.has_left) {
+        lines.push(format!("  the peer at {} has shut down in good order", link.address));
+    }
+    if let Some(left_s) = status.certificate_left_s.filter(|&left_s| left_s >= 0.0) {
+        lines.push(format!("  days left on this node's certificate: {:.0}", left_s / 86_400.0));
     }
     if !status.events.is_empty() {
         lines.extend([String::new(), "latest events".into()]);
@@ -103,6 +76,31 @@ fn heading(producer: &ProducerStatus) -> String {
         }
     }
     line
+}
+
+fn outbox(source: &SourceStatus) -> String {
+    let SourceStatus { name, backlog, .. } = source;
+    if !source.is_served && source.fault.is_none() {
+        return format!("outbox {name:?}: waits for the lock, which another node holds");
+    }
+    format!(
+        "outbox {name:?}: lag {}; {} rows wait; its log has {} ops in {}",
+        time(source.lag_s),
+        HumanCount(backlog.rows),
+        HumanCount(source.log_ops),
+        HumanBytes(backlog.log_bytes)
+    )
+}
+
+fn queue(queue: &QueueStatus) -> String {
+    let [waiting, leased, completed, dead] =
+        [queue.waiting, queue.leased, queue.completed, queue.dead].map(HumanCount);
+    format!(
+        "queue {:?}: {waiting} waiting, {leased} leased, {completed} completed, {dead} dead; longest wait {}; workers: {}",
+        queue.name,
+        time(queue.oldest_s),
+        queue.workers
+    )
 }
 
 fn table(consumers: &[ConsumerStatus]) -> Vec<String> {

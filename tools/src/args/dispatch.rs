@@ -10,16 +10,17 @@ use oncewire::groups::{MAX_PARTITIONS, consumer_name};
 use oncewire::jobs::JobId;
 
 use super::{Database, Format, Linking};
+use crate::hints::one_name;
 use crate::units;
 
 #[derive(Args, Clone)]
 #[command(next_help_heading = "Consumers")]
 pub struct Expected {
     /// Keep ops for this consumer or queue, even before it has come (repeatable)
-    #[arg(long, value_name = "CONSUMER")]
+    #[arg(long, value_name = "CONSUMER", value_parser = one_name("expect"))]
     expect: Vec<String>,
     /// Keep ops for every partition of this group, even before it has come (repeatable)
-    #[arg(long, value_name = "GROUP")]
+    #[arg(long, value_name = "GROUP", value_parser = one_name("expect-group"))]
     expect_group: Vec<String>,
     /// Stop keeping ops for this consumer (repeatable)
     #[arg(long, value_name = "CONSUMER")]
@@ -37,6 +38,11 @@ pub fn partitions() -> impl clap::builder::TypedValueParser<Value = u16> {
 }
 
 impl Expected {
+    /// Those that are named one by one, and not as a group.
+    pub fn named(&self) -> &[String] {
+        &self.expect
+    }
+
     pub fn expected(&self) -> Vec<String> {
         self.with_groups(&self.expect, &self.expect_group)
     }
@@ -63,7 +69,7 @@ impl Expected {
 #[command(next_help_heading = "Queues")]
 pub struct QueueRules {
     /// How long a job stays with a worker that does not renew it [default: 30]
-    #[arg(long, value_name = "SECONDS", value_parser = units::seconds, requires = "queue")]
+    #[arg(long, value_name = "SECONDS", value_parser = units::timeout, requires = "queue")]
     pub lease: Option<Duration>,
     /// How often a job fails before it is a dead letter [default: 5]
     #[arg(long, value_name = "N", requires = "queue")]
@@ -85,7 +91,7 @@ pub struct Queue {
     #[arg(long, value_name = "DIR")]
     pub dir: PathBuf,
     /// Take the ops of the producers that match, where * is any text (repeatable) [default: all]
-    #[arg(long, value_name = "PATTERN")]
+    #[arg(long, value_name = "PATTERN", value_parser = one_name("from"))]
     pub from: Vec<String>,
     /// Where to begin in a producer that is new: first, earliest, latest, a seq, or @ and a Unix time
     #[arg(long, value_name = "WHERE", default_value = "first", value_parser = units::start)]
@@ -134,7 +140,7 @@ pub struct Work {
 
 #[derive(Args)]
 pub struct Dead {
-    /// The directory of a queue that is not running; or with --queue, the ring of a `send`
+    /// The directory of a queue, running or not; or with --queue, the ring of a `send`
     pub dir: PathBuf,
     /// The name that was given to `send --queue`
     #[arg(long, value_name = "NAME")]

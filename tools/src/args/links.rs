@@ -6,6 +6,7 @@ use std::time::Duration;
 use clap::Args;
 
 use super::Usage;
+use crate::hints::one_name;
 use crate::units;
 
 #[derive(Args, Clone)]
@@ -58,16 +59,16 @@ pub struct Linking {
     /// Link only with nodes of this cluster
     #[arg(long, value_name = "NAME", default_value = "default")]
     pub cluster: String,
-    /// Drop a link that has been silent for this long
-    #[arg(long, value_name = "SECONDS", default_value = "5", value_parser = units::seconds)]
+    /// Drop a link that has been silent for this long: from 50ms to 24h
+    #[arg(long, value_name = "SECONDS", default_value = "5", value_parser = units::timeout)]
     pub timeout: Duration,
     /// Let no op wait for this producer, which has gone for good (repeatable)
-    #[arg(long, value_name = "PRODUCER")]
+    #[arg(long, value_name = "PRODUCER", value_parser = one_name("retire"))]
     pub retire: Vec<String>,
     /// Deny peers all that the [[rule]] tables of this TOML file do not allow
     #[arg(long, value_name = "FILE")]
     pub rules: Option<PathBuf>,
-    /// Serve Prometheus metrics over plain HTTP on HOST:PORT
+    /// Serve /metrics for Prometheus, and /healthz, over plain HTTP on HOST:PORT
     #[arg(long, value_name = "ADDR", value_parser = units::address)]
     pub metrics: Option<String>,
     /// Let the peers whose rules say so administer this node over their links

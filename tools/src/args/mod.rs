@@ -116,7 +116,7 @@ pub struct Database {
     /// An SQLite database
     #[arg(long, value_name = "FILE")]
     pub sqlite: Option<PathBuf>,
-    /// A PostgreSQL database, such as postgres://USER@HOST/NAME; a password may be in PGPASSWORD
+    /// A PostgreSQL database, such as postgres://USER@HOST/NAME; the PG* variables and ~/.pgpass fill in the rest
     #[arg(long, value_name = "URL")]
     pub postgres: Option<String>,
 }
@@ -129,7 +129,7 @@ pub struct Init {
 }
 
 /// How an op is written as a line.
-#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, serde::Serialize, serde::Deserialize)]
 pub enum Format {
     /// The payload, as it is
     Plain,
@@ -200,7 +200,13 @@ pub struct Load {
     /// Use TLS on loopback, with a throwaway certificate; to another host, use --cert
     #[arg(long, conflicts_with_all = ["listen", "connect", "cert"])]
     pub tls: bool,
-    /// Fail if fewer ops/s are committed
+    /// Search for the highest rate that is carried within --max-p99 and its kin
+    #[arg(long, conflicts_with_all = ["rate", "ping"])]
+    pub find_rate: bool,
+    /// Give up if no `serve` has come after this long [default: 30 with a threshold or --find-rate, or else never]
+    #[arg(long, value_name = "SECONDS", value_parser = units::seconds)]
+    pub wait: Option<Duration>,
+    /// Fail if fewer ops/s are committed; a --rate that is kept up counts in full
     #[arg(long, value_name = "N", value_parser = units::rate)]
     pub min_rate: Option<u64>,
     /// Fail if the median latency is higher, such as 200us or 5ms
@@ -226,6 +232,14 @@ pub struct Load {
     pub json: bool,
     #[command(flatten)]
     pub addresses: Addresses,
+}
+
+impl Load {
+    /// Whether it is asked for a verdict, and not only for figures.
+    pub fn is_gate(&self) -> bool {
+        let bounds = [self.max_p50, self.max_p99, self.max_p999];
+        self.find_rate || self.min_rate.is_some() || bounds.iter().any(Option::is_some)
+    }
 }
 
 #[derive(Args)]

@@ -27,6 +27,9 @@ pub struct Status {
     /// Show it anew every second, until stopped
     #[arg(long)]
     pub watch: bool,
+    /// Exit with status 1 if anything is wrong
+    #[arg(long, conflicts_with = "watch")]
+    pub check: bool,
     #[command(flatten)]
     pub target: Target,
 }
@@ -48,6 +51,9 @@ pub struct Retire {
     /// The producer that has gone for good
     #[arg(long, value_name = "NAME")]
     pub producer: String,
+    /// Take a retirement back, so that new ops wait for the producer again
+    #[arg(long)]
+    pub undo: bool,
     #[command(flatten)]
     pub target: Target,
 }

@@ -7,6 +7,7 @@ use clap::{ArgGroup, Args};
 use oncewire::{Filter, Retention, Start};
 
 use super::{Database, Expected, Format, Linking, OnFork, QueueRules, Release, dispatch};
+use crate::hints::one_name;
 use crate::units;
 
 #[derive(Args, Clone)]
@@ -21,11 +22,11 @@ pub struct Send {
     /// The size of a new ring, which takes twice that on disk [default: 256MiB]
     #[arg(long, value_name = "SIZE", value_parser = units::size)]
     pub ring_size: Option<u64>,
-    /// When ops leave the ring [default: synced, or replicated with --standby]
+    /// When ops leave the ring [default: synced; replicated with --standby, or if the ring last ran with one]
     #[arg(long, value_name = "MODE")]
     pub release: Option<Release>,
     /// A relay that must have each op before any other consumer is sent it (repeatable)
-    #[arg(long, value_name = "RELAY")]
+    #[arg(long, value_name = "RELAY", value_parser = one_name("standby"))]
     pub standby: Vec<String>,
     /// After a power loss, wait this long for consumers to hand back unsynced ops
     #[arg(long, value_name = "SECONDS", default_value = "30", value_parser = units::seconds)]
@@ -64,13 +65,13 @@ pub struct Send {
     #[command(flatten)]
     pub consumers: Expected,
     /// Serve the lines as jobs to `oncewire work --queue NAME`, and exit when all have ended (repeatable)
-    #[arg(long, value_name = "NAME", help_heading = "Queues")]
+    #[arg(long, value_name = "NAME", help_heading = "Queues", value_parser = one_name("queue"))]
     pub queue: Vec<String>,
     /// The priority of these lines as jobs, from -128 to 127; higher goes first [default: 0]
     #[arg(long, value_name = "N", allow_negative_numbers = true, help_heading = "Queues")]
     pub priority: Option<i8>,
-    /// Keep these lines from workers for this long
-    #[arg(long, value_name = "SECONDS", value_parser = units::retention, help_heading = "Queues")]
+    /// Keep these lines from workers for this long: up to ten years, such as 90, 2h or 30d
+    #[arg(long, value_name = "SECONDS", value_parser = units::delay, help_heading = "Queues")]
     pub delay: Option<Duration>,
     #[command(flatten)]
     pub queue_rules: QueueRules,
@@ -96,10 +97,10 @@ pub struct Recv {
     #[arg(long, value_name = "N", conflicts_with = "consumer", value_parser = dispatch::partitions())]
     pub partitions: Option<u16>,
     /// How long this member may be silent before the others take its partitions [default: 10]
-    #[arg(long, value_name = "SECONDS", conflicts_with = "consumer", value_parser = units::seconds)]
+    #[arg(long, value_name = "SECONDS", conflicts_with = "consumer", value_parser = units::member_lease)]
     pub lease: Option<Duration>,
     /// Follow the producers that match, where * is any text (repeatable) [default: all]
-    #[arg(long, value_name = "PATTERN")]
+    #[arg(long, value_name = "PATTERN", value_parser = one_name("from"))]
     pub from: Vec<String>,
     /// Append each op to FILE exactly once, keeping the position in FILE.position
     #[arg(long, value_name = "FILE", conflicts_with = "database")]
@@ -157,7 +158,7 @@ pub struct Relay {
     #[arg(long, value_name = "DIR")]
     pub dir: PathBuf,
     /// Copy the producers that match, where * is any text (repeatable) [default: all]
-    #[arg(long, value_name = "PATTERN")]
+    #[arg(long, value_name = "PATTERN", value_parser = one_name("from"))]
     pub from: Vec<String>,
     /// The size of each new copy, which takes twice that on disk [default: 64MiB]
     #[arg(long, value_name = "SIZE", value_parser = units::size)]

@@ -107,6 +107,11 @@ impl Rules {
         self.about(peer).map(grants).eq(other.about(peer).map(grants))
     }
 
+    /// The patterns that say which peers the rules are for.
+    pub fn peers(&self) -> impl Iterator<Item = &str> {
+        self.rule.iter().flatten().flat_map(|rule| &rule.peer.0).map(String::as_str)
+    }
+
     pub fn has_administrator(&self) -> bool {
         self.rule.iter().flatten().any(|rule| rule.administer)
     }

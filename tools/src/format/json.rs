@@ -25,6 +25,8 @@ pub struct Output<'a> {
     pub attempts: Option<u32>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reason: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub died_at: Option<String>,
     producer: &'a str,
     seq: u64,
     #[serde(flatten)]
@@ -38,6 +40,7 @@ impl<'a> Output<'a> {
             attempt: None,
             attempts: None,
             reason: None,
+            died_at: None,
             producer,
             seq: seq.0,
             contents,
@@ -185,6 +188,8 @@ struct Input {
     _attempt: Option<IgnoredAny>,
     #[serde(rename = "reason")]
     _reason: Option<IgnoredAny>,
+    #[serde(rename = "died_at")]
+    _died_at: Option<IgnoredAny>,
 }
 
 pub(super) fn decode(line: &[u8]) -> Result<Decoded<'static>, String> {

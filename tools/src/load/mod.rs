@@ -15,9 +15,11 @@ mod page;
 mod payload;
 mod plan;
 mod report;
+mod search;
 mod station;
 mod sweep;
 mod tally;
+mod verdict;
 mod verify;
 
 pub use far::serve;

@@ -4,6 +4,11 @@ use std::time::{Duration, Instant};
 
 use super::payload::wall_ns;
 
+/// How long after the end of a test its last ops may still be on their way, at a rate that is kept up.
+pub fn grace(duration: Duration) -> Duration {
+    (duration / 100).max(Duration::from_millis(50))
+}
+
 pub struct Pace {
     start: Instant,
     start_ns: u64,
@@ -31,7 +36,10 @@ impl Pace {
     pub fn next(&self, index: u64) -> Next {
         let elapsed = self.start.elapsed();
         let due = self.rate.map_or(elapsed, |rate| Duration::from_secs_f64(index as f64 / rate));
-        if elapsed >= self.duration && index > 0 || crate::signals::should_stop() {
+        // An op that was due before the end is still sent, unless the link has fallen behind.
+        let end =
+            self.duration + if due < self.duration { grace(self.duration) } else { Duration::ZERO };
+        if elapsed >= end && index > 0 || crate::signals::should_stop() {
             Next::Over
         } else if due > elapsed {
             Next::Wait((due.min(self.duration).saturating_sub(elapsed)).min(crate::signals::TICK))

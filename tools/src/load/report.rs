@@ -6,6 +6,7 @@ use std::time::Duration;
 use indicatif::HumanCount;
 use serde_json::{Value, json};
 
+use super::pace;
 use super::plan::Plan;
 use super::tally::Tally;
 use super::verify::Faults;
@@ -43,6 +44,11 @@ pub struct Report {
     pub control: Option<Measured>,
     pub disk_bytes_per_s: Option<f64>,
     pub sync_time: Option<Duration>,
+    /// Where the other end was, and the round trip to it when the two met.
+    pub peer: Option<String>,
+    pub round_trip: Duration,
+    /// Whether a signal cut it short.
+    pub was_stopped: bool,
 }
 
 impl Report {
@@ -51,6 +57,31 @@ impl Report {
         let rate =
             self.plan.rate.map_or(String::new(), |rate| format!(" at {}/s", HumanCount(rate)));
         format!("{} B{rate}", self.plan.size)
+    }
+
+    /// Whether every op that was due at a fixed rate arrived, with no backlog left at the end.
+    pub fn kept_up(&self) -> bool {
+        let Plan { rate, duration, consumers, .. } = self.plan;
+        let due = |rate| (rate as f64 * duration.as_secs_f64()) as u64;
+        rate.is_some_and(|rate| self.oncewire.tally.ops >= due(rate).saturating_mul(consumers))
+            && self.oncewire.elapsed <= duration + pace::grace(duration) + 2 * self.round_trip
+    }
+
+    /// The measured rate also counts the time that the last op and the results take, so it is always
+    /// a little under a fixed rate, however well that is carried.
+    pub fn carried_rate(&self) -> f64 {
+        match self.plan.rate {
+            Some(rate) if self.kept_up() => rate as f64 * self.plan.consumers as f64,
+            _ => self.oncewire.ops_per_s(),
+        }
+    }
+
+    /// The start of each step that has latencies, in seconds, with their median, p99 and maximum in µs.
+    pub fn latency_over_time(&self) -> impl Iterator<Item = (f64, [f64; 3])> {
+        let steps = (0..).zip(&self.oncewire.tally.latency_timeline);
+        steps.filter(|(_, nanos)| nanos[2] > 0).map(|(step, nanos)| {
+            ((self.plan.step() * step).as_secs_f64(), nanos.map(|nanos| nanos as f64 / 1e3))
+        })
     }
 
     pub fn control_name(&self) -> &'static str {
@@ -66,7 +97,11 @@ impl Report {
         let mut object = json!({
             "size": size, "group": group, "rate": rate, "ping": ping, "inline": inline, "on_disk": on_disk,
             "producers": producers, "consumers": consumers, "tls": self.plan.tls, "window": self.plan.window,
-            "interrupted": crate::signals::should_stop(),
+            "interrupted": self.was_stopped,
+            "kept_up": rate.map(|_| self.kept_up()),
+            "latency_over_time": self.latency_over_time().map(|(seconds, [p50, p99, max])| {
+                json!({ "seconds": seconds, "p50_us": p50, "p99_us": p99, "max_us": max })
+            }).collect::<Value>(),
             "bytes_per_s": self.bytes_per_s(&self.oncewire),
             "control": self.control.as_ref().map(Measured::to_json),
             "disk_control_bytes_per_s": self.disk_bytes_per_s,
@@ -153,6 +188,9 @@ impl fmt::Display for Report {
             f,
             "\n{ops} ops verified: {lost} lost, {duplicated} duplicated, {reordered} reordered, {corrupt} corrupt"
         )?;
+        if self.plan.rate.is_some() && !self.was_stopped && !self.kept_up() {
+            writeln!(f, "The link did not keep up with this rate.")?;
+        }
         if !self.plan.ping && self.plan.rate.is_none() {
             writeln!(
                 f,

@@ -1,18 +1,25 @@
 //! `oncewire load` as a whole: a test for each size and rate, the files that it writes, and its verdict.
 
 use std::io::{self, Write};
-use std::time::SystemTime;
 
 use anyhow::{Context, bail, ensure};
 use serde_json::json;
 
 use super::plan::Plan;
 use super::report::Report;
-use super::verify::Faults;
+use super::search::Search;
+use super::verdict::{Verdict, latency_misses};
 use super::{near, page};
 use crate::args::{Load, Release, Usage};
+use crate::console::say;
 use crate::inspect::written;
 use crate::signals;
+
+struct Sweep<'a> {
+    args: &'a Load,
+    reports: Vec<Report>,
+    verdict: Verdict<'a>,
+}
 
 pub fn run(args: &Load) -> anyhow::Result<()> {
     let rates = if args.rate.is_empty() {
@@ -33,30 +40,99 @@ pub fn run(args: &Load) -> anyhow::Result<()> {
             "cannot write {path:?}: name a file in a directory that can be written"
         );
     }
-    let (began, mut reports) = (SystemTime::now(), Vec::new());
-    for &plan in plans.iter().take_while(|_| !signals::should_stop()) {
-        let report = near::test(args, plan)?;
-        if !args.json && !report.oncewire.elapsed.is_zero() {
-            written(write!(
-                io::stdout(),
+    let mut sweep = Sweep { args, reports: Vec::new(), verdict: Verdict::new(args) };
+    for &plan in &plans {
+        if signals::should_stop() {
+            sweep.verdict.note_stop();
+        } else if args.find_rate {
+            sweep.search(plan)?;
+        } else {
+            sweep.test(plan)?;
+        }
+    }
+    sweep.write_results(plans.len() == 1 && !args.find_rate)?;
+    let mut failures = sweep.verdict.failures();
+    let Some(last) = failures.pop() else { return Ok(()) };
+    failures.iter().for_each(say);
+    bail!(last)
+}
+
+impl Sweep<'_> {
+    fn print(&self, text: impl std::fmt::Display) -> anyhow::Result<()> {
+        if self.args.json { Ok(()) } else { written(write!(io::stdout(), "{text}")) }
+    }
+
+    fn test(&mut self, plan: Plan) -> anyhow::Result<&Report> {
+        let report = near::test(self.args, plan)?;
+        if !self.args.find_rate && !report.oncewire.elapsed.is_zero() {
+            self.print(format_args!(
                 "{}{report}",
-                if reports.is_empty() { "" } else { "\n\n" }
+                if self.reports.is_empty() { "" } else { "\n\n" }
             ))?;
         }
-        reports.push(report);
+        self.verdict.judge(&report);
+        Ok(self.reports.push_mut(report))
     }
-    if args.json {
-        let mut runs = Vec::from_iter(reports.iter().map(Report::to_json));
-        let object = runs.pop_if(|_| plans.len() == 1).unwrap_or_else(|| json!({ "runs": runs }));
-        written(writeln!(io::stdout(), "{object}"))?;
+
+    /// A run flat out gives the search its ceiling. No test of a search has a control.
+    fn search(&mut self, flat_out: Plan) -> anyhow::Result<()> {
+        let (args, size) = (self.args, flat_out.size);
+        let ceiling =
+            self.test(Plan { control: false, ..flat_out })?.carried_rate() as u64 / args.consumers;
+        self.print(format_args!("{size} B flat out: {} ops/s\n", indicatif::HumanCount(ceiling)))?;
+        let mut search = Search::below(ceiling);
+        while let Some(rate) = search.next() {
+            if signals::should_stop() {
+                self.verdict.note_stop();
+                break;
+            }
+            let report = self.test(Plan { control: false, ..Plan::new(args, size, Some(rate)) })?;
+            if report.was_stopped {
+                break;
+            }
+            let mut misses = latency_misses(args, report);
+            misses.extend((!report.kept_up()).then(|| "the link did not keep up".into()));
+            search.note(rate, misses.is_empty());
+            let outcome = match &misses[..] {
+                [] => format!("carried, with a p99 of {:.1} µs", report.oncewire.latency_us(0.99)),
+                misses => misses.join("; "),
+            };
+            let label = report.label();
+            self.print(format_args!("{label}: {outcome}\n"))?;
+        }
+        self.verdict.judge_search(size, search.highest());
+        Ok(())
     }
-    reports.retain(|report| !report.oncewire.elapsed.is_zero());
-    let save = |path, bytes: &[u8]| {
-        std::fs::write(path, bytes).with_context(|| format!("cannot write {path:?}"))
-    };
-    args.report.iter().try_for_each(|path| save(path, page::html(&reports)?.as_bytes()))?;
-    args.hdr_log.iter().try_for_each(|path| save(path, &page::histogram_log(&reports, began)?))?;
-    reports.iter().try_for_each(|report| judge(args, report))
+
+    /// The JSON of a single test is not wrapped in a list.
+    fn write_results(&mut self, is_single: bool) -> anyhow::Result<()> {
+        let args = self.args;
+        if args.json {
+            let mut runs = Vec::from_iter(self.reports.iter().map(Report::to_json));
+            let mut object = runs.pop_if(|_| is_single).unwrap_or_else(|| json!({ "runs": runs }));
+            self.verdict.add_to(&mut object);
+            written(writeln!(io::stdout(), "{object}"))?;
+        }
+        self.verdict.findings().try_for_each(|line| self.print(format_args!("\n{line}\n")))?;
+        if args.is_gate() {
+            self.print(format_args!(
+                "\nVerdict: {} ({})\n",
+                self.verdict.word(),
+                self.verdict.thresholds()
+            ))?;
+        }
+        self.reports.retain(|report| !report.oncewire.elapsed.is_zero());
+        let save = |path, bytes: &[u8]| {
+            std::fs::write(path, bytes).with_context(|| format!("cannot write {path:?}"))
+        };
+        if let Some(path) = &args.report {
+            save(path, page::html(&self.reports, &self.verdict)?.as_bytes())?;
+        }
+        if let Some(path) = &args.hdr_log {
+            save(path, &page::histogram_log(&self.reports, self.verdict.began)?)?;
+        }
+        Ok(())
+    }
 }
 
 fn check(args: &Load, plan: &Plan) -> Result<(), Usage> {
@@ -71,25 +147,4 @@ fn check(args: &Load, plan: &Plan) -> Result<(), Usage> {
         }
         Ok(()) => Ok(()),
     }
-}
-
-fn judge(args: &Load, report: &Report) -> anyhow::Result<()> {
-    let (measured, label) = (&report.oncewire, report.label());
-    ensure!(measured.tally.faults == Faults::default(), "ops did not arrive as they were sent");
-    if let Some(least) = args.min_rate.filter(|&least| measured.ops_per_s() < least as f64) {
-        bail!("{label}: {:.0} ops/s is below the --min-rate of {least}", measured.ops_per_s());
-    }
-    for (flag, quantile, most) in
-        [("p50", 0.5, args.max_p50), ("p99", 0.99, args.max_p99), ("p999", 0.999, args.max_p999)]
-    {
-        if let Some(most) =
-            most.filter(|most| measured.latency_us(quantile) > most.as_secs_f64() * 1e6)
-        {
-            bail!(
-                "{label}: a latency of {:.1} µs is above the --max-{flag} of {most:?}",
-                measured.latency_us(quantile)
-            );
-        }
-    }
-    Ok(())
 }

@@ -11,6 +11,8 @@ use serde::{Deserialize, Serialize};
 use super::payload::{self, DUE, END, Payloads};
 use super::verify::{Faults, Verifier};
 
+const HOUR_NS: u64 = 3_600_000_000_000;
+
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Tally {
     pub ops: u64,
@@ -18,6 +20,10 @@ pub struct Tally {
     pub latency: Latency,
     /// The ops in each step of time, from the first op on.
     pub timeline: Vec<u64>,
+    /// The median, the 99th percentile and the highest latency in each step, in nanoseconds. Of several
+    /// consumers, it is the worst one's.
+    #[serde(default)]
+    pub latency_timeline: Vec<[u64; 3]>,
 }
 
 impl Tally {
@@ -29,6 +35,11 @@ impl Tally {
             .iter_mut()
             .zip(&other.timeline)
             .for_each(|(own, other)| *own = own.saturating_add(*other));
+        let steps = self.latency_timeline.len().max(other.latency_timeline.len());
+        self.latency_timeline.resize(steps, [0; 3]);
+        for (own, other) in self.latency_timeline.iter_mut().zip(&other.latency_timeline) {
+            *own = std::array::from_fn(|at| own[at].max(other[at]));
+        }
         self.latency.0.add(&other.latency.0).expect("both have the same bounds");
     }
 }
@@ -46,7 +57,7 @@ impl Latency {
 
 impl Default for Latency {
     fn default() -> Self {
-        Self(Histogram::new_with_bounds(16, 3_600_000_000_000, 3).expect("the bounds are valid"))
+        Self(Histogram::new_with_bounds(16, HOUR_NS, 3).expect("the bounds are valid"))
     }
 }
 
@@ -78,6 +89,8 @@ pub struct Checker {
     pub clock_offset_ns: i64,
     step: Duration,
     began: Option<Instant>,
+    /// The latencies of the step under way, to two digits.
+    step_latency: Histogram<u64>,
     pub tally: Tally,
 }
 
@@ -90,12 +103,19 @@ impl Checker {
             clock_offset_ns: 0,
             step,
             began: None,
+            step_latency: Histogram::new_with_bounds(64, HOUR_NS, 2).expect("the bounds are valid"),
             tally: Tally::default(),
         }
     }
 
     pub fn is_over(&self) -> bool {
         self.running == 0
+    }
+
+    /// For a latency that the op does not carry with it.
+    pub fn record_latency(&mut self, nanos: u64) {
+        self.tally.latency.record(nanos);
+        self.step_latency.saturating_record(nanos);
     }
 
     pub fn check_batch(&mut self, batch: &Batch) {
@@ -120,9 +140,9 @@ impl Checker {
                     let now_ns = *now_ns.get_or_insert_with(|| {
                         payload::wall_ns().saturating_add_signed(self.clock_offset_ns)
                     });
-                    self.tally
-                        .latency
-                        .record(now_ns.saturating_sub(payload::number(due).unwrap_or(0)));
+                    let nanos = now_ns.saturating_sub(payload::number(due).unwrap_or(0));
+                    self.tally.latency.record(nanos);
+                    self.step_latency.saturating_record(nanos);
                 }
                 _ => {}
             }
@@ -134,13 +154,25 @@ impl Checker {
 
     fn note(&mut self, ops: u64) {
         const MAX_STEPS: usize = 4096;
+        let mut is_step_over = self.is_over();
         if ops > 0 {
             let (now, timeline) = (Instant::now(), &mut self.tally.timeline);
             let step = ((now - *self.began.get_or_insert(now)).div_duration_f64(self.step)
                 as usize)
                 .min(MAX_STEPS);
+            is_step_over |= step >= timeline.len().max(1);
             timeline.resize(step + 1, 0);
             timeline[step] += ops;
+        }
+        if is_step_over && !self.step_latency.is_empty() {
+            // A stall shows at its end, with the ops that it delayed.
+            let (steps, latencies) =
+                (self.tally.timeline.len().max(1), &mut self.tally.latency_timeline);
+            latencies.resize(steps, [0; 3]);
+            for (slot, quantile) in latencies[steps - 1].iter_mut().zip([0.5, 0.99, 1.0]) {
+                *slot = self.step_latency.value_at_quantile(quantile).max(*slot);
+            }
+            self.step_latency.reset();
         }
     }
 }

@@ -15,7 +15,7 @@ use self::file::RotatedFile;
 use self::stdout::Stdout;
 use crate::args::{Format, OnFork, Recv, Usage};
 use crate::console::Console;
-use crate::database::{self, MaxWait};
+use crate::database::MaxWait;
 use crate::format::Encoder;
 use crate::service::Service;
 use crate::signals::TICK;
@@ -130,7 +130,7 @@ pub fn run(args: &Recv) -> anyhow::Result<()> {
         console.hide_progress();
     }
     let member = if args.database.is_given() {
-        database::replica(args.consumer())
+        crate::opening::replica(args.consumer())
     } else {
         args.consumer().into()
     };

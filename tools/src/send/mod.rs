@@ -63,7 +63,7 @@ pub fn check_args(args: &Send) -> anyhow::Result<()> {
     Ok(())
 }
 
-pub fn run(args: Send) -> anyhow::Result<()> {
+pub fn run(mut args: Send) -> anyhow::Result<()> {
     if !args.no_wait {
         args.linking.addresses.require(", or --no-wait to fill the ring only")?;
     }
@@ -74,7 +74,7 @@ pub fn run(args: Send) -> anyhow::Result<()> {
     let is_service = args.stay || input.is_endless();
     let node =
         args.linking.node("send", &opening::tagged(&args.producer, args.ring()), &console)?;
-    let producer = opening::open(&node, &args, &console).map_err(|error| {
+    let producer = opening::open(&node, &mut args, &console).map_err(|error| {
         if !is_service && error.is::<Interrupted>() { anyhow!(error.to_string()) } else { error }
     })?;
     let queues = if args.no_wait { Vec::new() } else { queue::of_send(&node, &args)? };
@@ -121,10 +121,10 @@ pub fn run(args: Send) -> anyhow::Result<()> {
 
 /// A producer of `oncewire run`, which is served for as long as the node lives. If its input fails,
 /// that shows in the node's status.
-pub fn start(node: &Node, args: Send, console: &Console) -> anyhow::Result<Reader> {
+pub fn start(node: &Node, mut args: Send, console: &Console) -> anyhow::Result<Reader> {
     check_args(&args)?;
     let input = Input::open(&args, Role::Node)?;
-    let producer = opening::open(node, &args, console)?;
+    let producer = opening::open(node, &mut args, console)?;
     queue::of_send(node, &args)?;
     let mut appender = Appender::new(producer, args, Role::Node, Arc::default())?;
     Ok(Reader::spawn(move || {

@@ -7,6 +7,7 @@ mod pre_exec;
 mod prefetch;
 mod process;
 mod slot;
+mod stderr_tail;
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
@@ -20,9 +21,11 @@ use oncewire::jobs::{JobError, Worker};
 use self::guard::Guard;
 use self::prefetch::Pace;
 pub use self::process::check_command;
+use crate::admin;
 use crate::args::Work;
 use crate::console::{Console, say};
-use crate::database::replica;
+use crate::hints::did_you_mean;
+use crate::opening::replica;
 use crate::service::Service;
 use crate::signals::{self, TICK};
 
@@ -48,8 +51,8 @@ impl Shared {
 pub struct Workers {
     shared: Arc<Shared>,
     threads: Vec<JoinHandle<anyhow::Result<()>>>,
-    /// When to say that there is no such queue, if there is none by then.
-    hint_at: Option<Instant>,
+    /// Since when there have been links, but no queue of this name at the end of any.
+    queueless_since: Option<Instant>,
 }
 
 /// The worker alone, which takes jobs but runs nothing.
@@ -78,16 +81,24 @@ impl Workers {
                 .spawn(move || slot::work(&shared, number).inspect_err(|_| signals::stop()))
         };
         let threads = (0..args.jobs).map(start).collect::<Result<_, _>>()?;
-        Ok(Self { shared, threads, hint_at: Some(Instant::now() + args.linking.timeout) })
+        Ok(Self { shared, threads, queueless_since: None })
     }
 
+    /// Says so if the linked nodes lack the queue: at once if one has a queue of nearly its name.
     pub fn tick(&mut self, node: &Node) {
-        let is_due = |at: &mut Instant| *at < Instant::now() && !node.peers().is_empty();
-        if self.hint_at.take_if(is_due).is_some() && self.shared.worker.queues().is_empty() {
-            say(format_args!(
-                "no linked node has a queue called {:?}: check the name",
-                self.shared.args.queue
-            ));
+        let Shared { args, worker, .. } = &*self.shared;
+        let peers = if worker.queues().is_empty() { node.peers() } else { Vec::new() };
+        let since = self.queueless_since.unwrap_or_else(Instant::now);
+        self.queueless_since = (!peers.is_empty()).then_some(since);
+        let channels = peers.iter().flat_map(|peer| &peer.unpaired_channels);
+        let hint =
+            did_you_mean(&args.queue, channels.filter_map(|name| name.strip_prefix("queue:")));
+        let due = if hint.is_empty() { args.linking.timeout } else { 5 * TICK };
+        let problem = self.queueless_since.filter(|since| since.elapsed() > due).map(|_| {
+            format!("no linked node has a queue called {:?}: check the name{hint}", args.queue)
+        });
+        if admin::set_problem(&format!("worker {:?}", args.queue), problem.as_deref()) {
+            problem.iter().for_each(say);
         }
     }
 

@@ -5,7 +5,7 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
-use std::process::{Child, ChildStdin, ChildStdout, Command, ExitStatus};
+use std::process::{Child, ChildStdin, ChildStdout, Command, ExitStatus, Stdio};
 use std::time::Duration;
 
 use anyhow::bail;
@@ -15,6 +15,7 @@ use rustix::process::{Pid, PidfdFlags, Signal, kill_process_group, pidfd_open};
 
 use super::guard::Guard;
 use super::pre_exec;
+use super::stderr_tail::StderrTail;
 use crate::args::Work;
 
 /// Fails if there is no such program, before a job is taken for it.
@@ -39,6 +40,7 @@ pub struct Launcher<'a> {
     pub command: &'a [OsString],
     pub guard: &'a Guard,
     pub slot: u16,
+    pub stderr: &'a StderrTail,
 }
 
 impl<'a> Launcher<'a> {
@@ -50,11 +52,14 @@ impl<'a> Launcher<'a> {
         let mut command = Command::new(&self.command[0]);
         // The service manager is to hear from us alone.
         command.args(&self.command[1..]).process_group(0).env_remove("NOTIFY_SOCKET");
+        command.stderr(Stdio::piped());
         pre_exec::end_with_this_thread(&mut command, self.guard.clone(), self.slot);
         let child =
             set_up(&mut command).spawn().inspect_err(|_| self.guard.record(self.slot, None))?;
         let ended = pidfd_open(Pid::from_child(&child), PidfdFlags::empty()).ok();
-        Ok(Process { child, ended, launcher: self })
+        let mut process = Process { child, ended, launcher: self };
+        self.stderr.follow(process.child.stderr.take().expect("it was asked for"))?;
+        Ok(process)
     }
 }
 

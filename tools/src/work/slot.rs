@@ -15,6 +15,7 @@ use super::Shared;
 use super::each::CommandPerJob;
 use super::kept::KeptCommand;
 use super::process::Launcher;
+use super::stderr_tail::StderrTail;
 use crate::console::say;
 use crate::signals::{self, TICK};
 
@@ -47,7 +48,9 @@ pub trait Runner {
 
 pub(super) fn work(shared: &Shared, number: u16) -> anyhow::Result<()> {
     let cannot_run = || format!("cannot run {:?}", shared.args.command[0]);
-    let launcher = Launcher { command: &shared.args.command, guard: &shared.guard, slot: number };
+    let stderr = &StderrTail::default();
+    let launcher =
+        Launcher { command: &shared.args.command, guard: &shared.guard, slot: number, stderr };
     let mut runner: Box<dyn Runner> = if shared.args.keep {
         Box::new(KeptCommand::start(launcher).with_context(cannot_run)?)
     } else {
@@ -66,15 +69,17 @@ pub(super) fn work(shared: &Shared, number: u16) -> anyhow::Result<()> {
             shared.worker.set_prefetch(pace.note(began.elapsed()));
         }
         match outcome {
-            Ok(outcome) => settle(shared, job, outcome),
+            Ok(outcome) => settle(shared, job, outcome, &stderr.take()),
             Err(error) => {
                 runner.kill();
-                settle(shared, job, Outcome::Stopped);
+                settle(shared, job, Outcome::Stopped, "");
                 return Err(error).with_context(cannot_run);
             }
         }
     }
     runner.close(&|| signals::should_stop() && !shared.is_grace_over());
+    // Its last words are passed on before the worker ends.
+    stderr.take();
     Ok(())
 }
 
@@ -105,10 +110,15 @@ fn watch(shared: &Shared, runner: &mut dyn Runner, job: &mut Job) -> io::Result<
     }
 }
 
-fn settle(shared: &Shared, job: Job, outcome: Outcome) {
+/// `stderr` is the end of what the command wrote there for this job.
+fn settle(shared: &Shared, job: Job, outcome: Outcome, stderr: &str) {
+    let with_stderr = |reason: String| match stderr {
+        "" => reason,
+        _ => format!("{reason}; stderr: {stderr}"),
+    };
     let fail = |job: Job, reason: String| {
         say(format_args!("job {}, attempt {}: {reason}", job.id(), job.attempt()));
-        job.abandon(reason);
+        job.abandon(with_stderr(reason));
     };
     match outcome {
         Outcome::Complete => {
@@ -117,7 +127,7 @@ fn settle(shared: &Shared, job: Job, outcome: Outcome) {
         }
         Outcome::Reject(reason) => {
             say(format_args!("job {} is rejected by its command: {reason}", job.id()));
-            job.reject(reason);
+            job.reject(with_stderr(reason));
         }
         Outcome::Retry(reason) if !signals::should_stop() => fail(job, reason),
         Outcome::Ended(status) if !is_part_of_a_stop(status) => {

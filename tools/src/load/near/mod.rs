@@ -25,6 +25,9 @@ use crate::console::Console;
 use crate::security::Security;
 use crate::signals::{self, TICK};
 
+/// How long a test that is to give a verdict waits for its other end.
+const GATE_WAIT: Duration = Duration::from_secs(30);
+
 pub fn test(args: &Load, plan: Plan) -> anyhow::Result<Report> {
     let (mut addresses, throwaway) =
         (args.addresses.clone(), args.tls.then(tempfile::tempdir).transpose()?);
@@ -44,6 +47,7 @@ pub fn test(args: &Load, plan: Plan) -> anyhow::Result<Report> {
         console,
         security,
         round_trip: Duration::ZERO,
+        peer: None,
     };
     if args.addresses.is_empty() {
         near.child = Some(OtherEnd::start(
@@ -58,6 +62,9 @@ pub fn test(args: &Load, plan: Plan) -> anyhow::Result<Report> {
         control: None,
         disk_bytes_per_s: None,
         sync_time: None,
+        peer: None,
+        round_trip: Duration::ZERO,
+        was_stopped: false,
     };
     if let Some(dir) = dir.as_ref().filter(|_| plan.control) {
         const FAILED: &str = "the disk control failed";
@@ -70,7 +77,8 @@ pub fn test(args: &Load, plan: Plan) -> anyhow::Result<Report> {
                 Some(disk::measure(dir, plan.control_duration()).context(FAILED)?);
         }
     }
-    if let Some(dials) = near.meet(&args.addresses.connect)? {
+    let max_wait = args.wait.or(args.is_gate().then_some(GATE_WAIT));
+    if let Some(dials) = near.meet(&args.addresses, max_wait)? {
         if plan.control && !signals::should_stop() {
             report.control = near.control(dials.as_deref());
         }
@@ -87,7 +95,12 @@ pub fn test(args: &Load, plan: Plan) -> anyhow::Result<Report> {
                 .unwrap_or_default();
         }
     }
-    Ok(report)
+    Ok(Report {
+        peer: near.peer,
+        round_trip: near.round_trip,
+        was_stopped: signals::should_stop(),
+        ..report
+    })
 }
 
 struct Near {
@@ -98,19 +111,34 @@ struct Near {
     security: Security,
     /// As it was when the two ends met.
     round_trip: Duration,
+    peer: Option<String>,
 }
 
 impl Near {
     /// Waits for a far end to take the plan, and returns its address if it is this end that dials.
-    fn meet(&mut self, addresses: &[String]) -> anyhow::Result<Option<Option<String>>> {
+    fn meet(
+        &mut self,
+        addresses: &Addresses,
+        max_wait: Option<Duration>,
+    ) -> anyhow::Result<Option<Option<String>>> {
+        let (began, mut has_told) = (Instant::now(), addresses.is_empty());
+        let mut reason = format!("none has connected to {}", addresses.listen.join(" or "));
         while !signals::should_stop() {
+            if max_wait.is_some_and(|limit| began.elapsed() > limit) {
+                bail!(
+                    "there is no `oncewire serve`: {reason}. Start it, check the address, or give a longer --wait"
+                );
+            }
+            if began.elapsed() > 20 * TICK && !std::mem::replace(&mut has_told, true) {
+                self.console.say(format_args!("waiting for `oncewire serve`: {reason}"));
+            }
             self.console.progress(|| "waiting for `oncewire serve`".into());
             self.child.iter_mut().try_for_each(OtherEnd::check)?;
-            for address in addresses {
+            for address in &addresses.connect {
                 let start = Instant::now();
                 match exchange::call(address, Call::Propose(self.plan)) {
                     Ok((_, Answer::Accepted(_))) => {
-                        self.round_trip = start.elapsed() / 2;
+                        (self.round_trip, self.peer) = (start.elapsed() / 2, Some(address.clone()));
                         return Ok(Some(Some(address.clone())));
                     }
                     Ok((_, Answer::Refused(reason))) => {
@@ -119,7 +147,10 @@ impl Near {
                     Err(error) if error.kind() == io::ErrorKind::InvalidData => {
                         bail!("cannot test with {address}: {error}")
                     }
-                    Ok((_, Answer::Busy)) | Err(_) => {}
+                    Ok((_, Answer::Busy)) => {
+                        reason = format!("{address} is busy with another test")
+                    }
+                    Err(error) => reason = format!("{address} does not answer ({error})"),
                 }
             }
             if let Some((stream, call)) = self.listeners.next_call(TICK) {
@@ -136,6 +167,10 @@ impl Near {
                     && exchange::is_confirmed(&stream)
                 {
                     self.round_trip = start.elapsed();
+                    self.peer = match self.child {
+                        Some(_) => Some("a process on this host".into()),
+                        None => stream.peer_addr().ok().map(|address| address.ip().to_string()),
+                    };
                     return Ok(Some(None));
                 }
             }

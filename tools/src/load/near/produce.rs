@@ -42,15 +42,14 @@ struct Results {
 impl Run {
     pub fn new(plan: Plan, dir: Option<PathBuf>, ring_size: u64) -> Self {
         let awaited = plan.consumers + if plan.ping { plan.producers } else { 0 };
-        let (ready, has_started, appended) = Default::default();
         Self {
             plan,
             dir,
             ring_size,
             payloads: Arc::new(Payloads::new(plan.size)),
-            ready,
-            has_started,
-            appended,
+            ready: AtomicU64::new(0),
+            has_started: AtomicBool::new(false),
+            appended: AtomicU64::new(0),
             results: Mutex::new(Results {
                 tally: Tally::default(),
                 awaited,
@@ -173,7 +172,7 @@ impl Run {
                 }
                 // The first round trip includes subscribing.
                 if op.seq() > Seq(1) {
-                    checker.tally.latency.record((now - sent).as_nanos() as u64);
+                    checker.record_latency((now - sent).as_nanos() as u64);
                 }
                 sent = now;
                 self.appended.fetch_add(1, Ordering::Relaxed);

@@ -188,13 +188,13 @@ impl Rehearsal {
             self.files.check_queue(&queue::dir_in(args.ring(), name))?;
         }
         let input = send::check(args, self.files.is_running)?;
-        let stand_in = Send {
+        let mut stand_in = Send {
             ring: Some(self.scratch_path()),
             ring_size: Some(SCRATCH_RING_SIZE),
             consumers,
             ..args.clone()
         };
-        opening::open(&self.node, &stand_in, &Console::new(false))?;
+        opening::open(&self.node, &mut stand_in, &Console::new(false))?;
         queue::of_send(&self.node, &stand_in)?;
         Ok(format!("producer {:?} {input}; {ring}", args.producer))
     }
