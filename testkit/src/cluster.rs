@@ -6,7 +6,7 @@ use std::process::{Child, Command};
 
 use tempfile::TempDir;
 
-use crate::{eventually, lasting_address, run};
+use crate::{Namespace, eventually, lasting_address, run};
 
 const SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../.ci/postgres");
 
@@ -26,6 +26,13 @@ impl Cluster {
     pub fn start() -> Self {
         let cluster = Self { dir: tempfile::tempdir().unwrap(), address: lasting_address() };
         cluster.restart();
+        cluster
+    }
+
+    /// Starts it on another host, from which alone it can be reached. It cannot be restarted.
+    pub fn start_in(host: &Namespace, address: &str) -> Self {
+        let cluster = Self { dir: tempfile::tempdir().unwrap(), address: address.into() };
+        run(host.command(SCRIPT).arg("start").arg(cluster.dir.path()).args(address.split(':')));
         cluster
     }
 

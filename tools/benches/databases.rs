@@ -1,23 +1,26 @@
-//! The adapters against their databases' own speed: `cargo bench --bench databases [-- sqlite|postgres]`.
+//! The adapters against their databases' own speed: `cargo bench --bench databases [-- sqlite|postgres|trigger]`.
 //!
 //! Each round makes new databases and runs every case once. A figure is the median of the rounds.
 
+use std::sync::Barrier;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
 use oncewire::source::Sourced;
-use oncewire::{Consumer, MIB, Node, Ring, Seq};
+use oncewire::{Consumer, MIB, MemorySink, Node, Ring, Seq};
 use oncewire_postgres::Postgres;
 use oncewire_postgres::postgres::binary_copy::BinaryCopyInWriter;
 use oncewire_postgres::postgres::types::Type;
+use oncewire_postgres::postgres::{Client, NoTls};
 use oncewire_sql::database::{Database, Mode, Role, Value};
 use oncewire_sql::{Outbox, TableSink};
 use oncewire_sqlite::Sqlite;
-use oncewire_testkit::{App, Cluster};
+use oncewire_testkit::{App, Cluster, psql};
 
 const ROUNDS: usize = 5;
 const OPS: u64 = 1_000_000;
 const BATCH: u64 = 10_000;
+const WRITERS: usize = 32;
 const OP: [u8; 64] = [7; 64];
 
 trait Subject: Database + Clone {
@@ -155,6 +158,58 @@ fn measure<D: Subject>(name: &str, make: impl Fn() -> D) {
     );
 }
 
+/// The commits a second of [`WRITERS`] connections, each of which inserts a row in the outbox at a time.
+fn writers_rate(url: &str) -> f64 {
+    const TIME: Duration = Duration::from_secs(3);
+    let barrier = Barrier::new(WRITERS);
+    let write = || {
+        let mut client = Client::connect(url, NoTls).unwrap();
+        let insert =
+            client.prepare("INSERT INTO oncewire_outbox (producer, payload) VALUES ('p', $1)");
+        let (insert, _, start) = (insert.unwrap(), barrier.wait(), Instant::now());
+        let commits = std::iter::repeat_with(|| client.execute(&insert, &[&&OP[..]]).unwrap());
+        commits.take_while(|_| start.elapsed() < TIME).count()
+    };
+    let commits: usize = std::thread::scope(|scope| {
+        let writers = Vec::from_iter((0..WRITERS).map(|_| scope.spawn(write)));
+        writers.into_iter().map(|writer| writer.join().unwrap()).sum()
+    });
+    commits as f64 / TIME.as_secs_f64()
+}
+
+/// What waking the outbox costs the application. Each case is a change to new tables, and whether
+/// an outbox and a consumer in memory run meanwhile.
+fn measure_trigger(make: impl Fn() -> String) {
+    const NONE: &str = "DROP TRIGGER oncewire_hint ON oncewire_outbox";
+    const ALWAYS: &str = "DROP TRIGGER oncewire_hint ON oncewire_outbox; \
+        CREATE FUNCTION always() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN NOTIFY oncewire; RETURN NULL; END'; \
+        CREATE TRIGGER always AFTER INSERT ON oncewire_outbox EXECUTE FUNCTION always()";
+    let cases = [
+        ("no trigger, and no outbox running", NONE, false),
+        ("no trigger, and an outbox that polls", NONE, true),
+        ("the trigger, and an outbox", "SELECT", true),
+        ("a trigger that always notifies, and an outbox", ALWAYS, true),
+    ];
+    let run = |(_, change, is_served): (&str, &str, bool)| {
+        let (url, (near, far)) = (make(), linked());
+        psql(&url, &format!("{change}; CHECKPOINT"));
+        let _running = is_served.then(|| {
+            let source = near.source("p").run(Outbox::<Postgres>::open(&url).unwrap()).unwrap();
+            (source, far.consumer("c").run(MemorySink::new(|_| Ok(()))).unwrap())
+        });
+        writers_rate(&url)
+    };
+    let rounds = Vec::from_iter((0..2 * ROUNDS - 1).map(|_| cases.map(run)));
+    for (at, (name, ..)) in cases.iter().enumerate() {
+        let rate = median(rounds.iter().map(|round| round[at]));
+        let [alone, polled] =
+            [0, 1].map(|control| median(rounds.iter().map(|round| round[at] / round[control])));
+        println!(
+            "{WRITERS} writers, {name}: {rate:.0} commits/s, {alone:.2} of the first, {polled:.2} of the second"
+        );
+    }
+}
+
 fn main() {
     let filter = std::env::args().skip(1).find(|arg| !arg.starts_with('-')).unwrap_or_default();
     let count = AtomicU32::new(0);
@@ -166,11 +221,16 @@ fn main() {
             oncewire_sqlite::init(&path).map(|()| Sqlite::from(path)).unwrap()
         });
     }
+    let make = |cluster: &Cluster| {
+        let url = cluster.database(&name());
+        oncewire_postgres::init(&url).map(|()| url).unwrap()
+    };
     if "postgres".contains(&filter) {
         let cluster = Cluster::start();
-        measure("PostgreSQL", || {
-            let url = cluster.database(&name());
-            oncewire_postgres::init(&url).map(|()| Postgres::from(url)).unwrap()
-        });
+        measure("PostgreSQL", || Postgres::from(make(&cluster) + "?sslmode=disable"));
+    }
+    if "trigger".contains(&filter) {
+        let cluster = Cluster::start();
+        measure_trigger(|| make(&cluster));
     }
 }

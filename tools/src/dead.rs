@@ -1,7 +1,8 @@
 //! `oncewire dead`: lists, replays or discards dead letters, in a queue's files or through its node.
 
 use std::collections::BTreeSet;
-use std::io::{self, Write};
+use std::io::{self, IsTerminal, Write};
+use std::time::SystemTime;
 
 use anyhow::bail;
 use oncewire::jobs::{DeadLetter, DeadLetters, JobId};
@@ -26,7 +27,7 @@ pub struct Order {
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 enum Action {
-    List(Format),
+    List { format: Format, is_for_people: bool },
     Replay,
     Discard,
 }
@@ -36,6 +37,7 @@ pub struct Page {
     /// There is none after the last page.
     last: Option<String>,
     lines: String,
+    latest_death: Option<SystemTime>,
     found: u64,
     done: u64,
 }
@@ -49,8 +51,9 @@ impl Order {
         let mut page = Page { last, found: listed.len() as u64, ..Page::default() };
         let ids = listed.iter().map(|letter| &letter.id);
         match self.action {
-            Action::List(format) => {
-                page.lines.extend(listed.iter().map(|letter| line(letter, format)))
+            Action::List { format, is_for_people } => {
+                page.lines.extend(listed.iter().map(|letter| line(letter, format, is_for_people)));
+                page.latest_death = listed.iter().filter_map(|letter| letter.died_at).max();
             }
             Action::Replay => page.done = letters.replay(ids)?,
             Action::Discard => page.done = letters.discard(ids)?,
@@ -82,24 +85,30 @@ pub fn run(args: &Dead) -> anyhow::Result<()> {
     let action = match (args.replay, args.discard) {
         (true, _) => Action::Replay,
         (_, true) => Action::Discard,
-        _ => Action::List(args.format),
+        _ => Action::List { format: args.format, is_for_people: io::stdout().is_terminal() },
     };
     let jobs = args.job.iter().map(JobId::to_string).collect();
     let (store, mut order) = (open(args)?, Order { action, after: None, jobs });
-    let (mut found, mut done) = (0, 0);
+    let (mut found, mut done, mut latest_death) = (0, 0, None);
     while !signals::should_stop() {
         let page = match &store {
             Store::Files(letters) => order.carry_out(letters)?,
             Store::Running(queue) => queue.carry_out(&order)?,
         };
         written(io::stdout().write_all(page.lines.as_bytes()))?;
+        latest_death = latest_death.max(page.latest_death);
         (found, done, order.after) = (found + page.found, done + page.done, page.last);
         if order.after.is_none() {
             break;
         }
     }
     match action {
-        Action::List(_) => {}
+        Action::List { format: Format::Plain, is_for_people: false } => {
+            if let Some(date) = latest_death.map(units::date) {
+                say(format_args!("the latest died at {date}; --format json gives each one's time"));
+            }
+        }
+        Action::List { .. } => {}
         Action::Replay => say(format_args!("dead letters replayed: {done} of {found}")),
         Action::Discard => say(format_args!("dead letters discarded: {done} of {found}")),
     }
@@ -109,15 +118,16 @@ pub fn run(args: &Dead) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn line(letter: &DeadLetter, format: Format) -> String {
+fn line(letter: &DeadLetter, format: Format, is_for_people: bool) -> String {
     let DeadLetter { id, attempts, reason, key, headers, payload, .. } = letter;
     let died_at = letter.died_at.map(units::date);
     if format == Format::Plain {
-        // Scripts count the columns, so the time shares the reason's.
-        let when = died_at.map_or(String::new(), |date| format!(" (at {date})"));
+        // Scripts rely on the four columns, so only a terminal gets a fifth.
+        let when = died_at.as_ref().filter(|_| is_for_people);
+        let when = when.map_or(String::new(), |date| format!("{date}\t"));
         let (reason, payload) =
             (reason.replace(char::is_control, " "), String::from_utf8_lossy(payload));
-        return format!("{id}\t{attempts}\t{reason}{when}\t{}\n", payload.escape_debug());
+        return format!("{when}{id}\t{attempts}\t{reason}\t{}\n", payload.escape_debug());
     }
     let headers = headers.iter().map(|(name, value)| (&**name, &**value));
     let mut output = Output::of_job(id, Contents::new(key.as_deref(), headers, payload));

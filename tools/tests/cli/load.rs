@@ -135,7 +135,7 @@ fn a_sweep_under_tls_writes_a_page_and_a_log_and_a_threshold_sets_the_status() {
     }
     let (page, log) = (String::from_utf8(site.read("r.html")).unwrap(), site.read("r.hlog"));
     assert!(
-        page.matches("<svg").count() == 2
+        page.matches("<svg").count() == 3
             && page.contains("1024 B at 2,000/s, bare rustls")
             && !page.contains("src=")
     );
@@ -151,4 +151,73 @@ fn a_sweep_under_tls_writes_a_page_and_a_log_and_a_threshold_sets_the_status() {
     site.start("load --seconds 0.1 --no-control --ping --max-p50 0.01us")
         .ends(1, "above the --max-p50");
     site.start("load --report missing/r.html").ends(1, "cannot write");
+}
+
+#[test]
+fn the_verdict_names_every_miss_and_what_was_tested_on_the_page_and_in_the_json() {
+    let site = Site::new();
+    let load = "load --seconds 0.3 --no-control --rate 1k --rate 2k --min-rate 1M --max-p50 0.01us --max-p99 0.02us --json --report <b>.html";
+    let mut failed = site.start(load);
+    let json: Value = serde_json::from_str(&failed.ends(1, "").stdout()).unwrap();
+    assert_eq!((failed.stderr().lines().count(), json["misses"].as_array().unwrap().len()), (6, 6));
+    assert!(json["verdict"] == "fail" && json["version"] == env!("CARGO_PKG_VERSION"), "{json}");
+    assert!(
+        json["thresholds"]["min_rate"] == 1_000_000 && json["thresholds"]["max_p99_us"] == 0.02
+    );
+    assert!(json["command"].as_str().unwrap().ends_with("--json --report '<b>.html'"));
+    assert!(json["runs"][0]["latency_over_time"][0]["p99_us"].as_f64() > Some(0.0), "{json}");
+    let page = String::from_utf8(site.read("<b>.html")).unwrap();
+    let [peer, date] = ["peer", "date"].map(|name| json[name].as_str().unwrap());
+    for text in [
+        "Verdict: fail",
+        "at least 1,000,000 ops/s",
+        "&lt;b&gt;.html",
+        "Latency over time",
+        peer,
+        date,
+    ] {
+        assert!(page.contains(text) && !page.contains("<b>"), "{text}");
+    }
+}
+
+#[test]
+fn a_rate_that_is_kept_up_meets_the_same_minimum_and_one_that_is_not_does_not() {
+    let site = Site::new();
+    // A busy machine may stall just as a test ends, but not every time.
+    eventually(|| {
+        let mut load = site.start("load --seconds 0.5 --no-control --rate 2k --min-rate 2k");
+        eventually(|| load.has_ended());
+        load.child.wait().unwrap().success() && load.stdout().contains("Verdict: pass")
+    });
+    let beyond = site
+        .start("load --seconds 0.2 --no-control --rate 1G --min-rate 1G")
+        .ends(1, "below")
+        .stdout();
+    assert!(beyond.contains("did not keep up"), "{beyond}");
+}
+
+#[test]
+fn a_missing_server_is_spoken_of_at_once_and_a_gate_that_tested_nothing_fails() {
+    let site = Site::new();
+    site.start("load --connect @ --wait 0.2").ends(1, "there is no `oncewire serve`");
+    for (gate, status) in [(" --max-p99 1s", 1), (" --find-rate", 1), ("", 0)] {
+        let mut load = site.start(&format!("load --json --connect @{gate}"));
+        load.says("waiting for `oncewire serve`").says("Connection refused");
+        let json = load.signal(Signal::TERM).ends(status, "").stdout();
+        assert!(json.contains(r#""verdict":"stopped""#), "{json}");
+    }
+}
+
+#[test]
+fn a_search_ends_with_a_rate_that_passed_or_fails_for_want_of_one() {
+    let site = Site::new();
+    let json =
+        site.start("load --find-rate --seconds 0.1 --max-p99 60s --json").ends(0, "").stdout();
+    let json: Value = serde_json::from_str(&json).unwrap();
+    let carried = json["runs"].as_array().unwrap().iter().filter(|run| run["kept_up"] == true);
+    assert_eq!(
+        carried.filter_map(|run| run["rate"].as_u64()).max(),
+        Some(json["found_rate"].as_u64().unwrap())
+    );
+    site.start("load --find-rate --seconds 0.05 --max-p50 0.01us").ends(1, "no rate is carried");
 }

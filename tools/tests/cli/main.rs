@@ -1,11 +1,13 @@
 //! The command, as real processes on loopback.
 
 mod acks;
+mod certificates;
 mod check;
 mod damage;
 mod databases;
 mod follow;
 mod groups;
+mod health;
 mod history;
 mod input;
 mod jobs;
@@ -23,6 +25,7 @@ mod released;
 mod security;
 mod send_recv;
 mod services;
+mod slips;
 mod soak;
 mod socket;
 mod support;

@@ -1,8 +1,5 @@
 //! `run`, `status`, metrics, and mending a node that runs.
 
-use std::io::{Read, Write};
-use std::net::TcpStream;
-
 use rustix::process::Signal;
 use serde_json::Value;
 
@@ -102,14 +99,7 @@ fn a_running_node_shows_its_status_and_metrics_and_takes_forget_skip_and_resolve
             && view.contains("pins the ring"),
         "{view}"
     );
-    let (stderr, mut metrics) = (run.stderr(), String::new());
-    let mut scrape =
-        TcpStream::connect(stderr.split("http://").nth(1).unwrap().split('/').next().unwrap())
-            .unwrap();
-    scrape
-        .write_all(b"GET /metrics HTTP/1.1\r\n\r\n")
-        .and_then(|()| scrape.read_to_string(&mut metrics))
-        .unwrap();
+    let metrics = run.get("/metrics");
     assert!(
         metrics.contains(r#"producer="own",consumer="ghost"} 2"#)
             && metrics.contains(r#"consumer="c\"\\",stage="committed"}"#),

@@ -174,6 +174,23 @@ fn tables_open<D: Database>(site: &Site, databases: [(String, D); 3]) {
         let _running = commands.each_ref().map(|args| version.start(site, args));
         eventually(|| inbox.inbox() == all && group.inbox() == all);
     }
+    let mut old = commands.each_ref().map(|args| Released.start(site, args));
+    let mut arrives = |all: &str| eventually(|| inbox.inbox() == all && group.inbox() == all);
+    outbox.publish("p", "d");
+    arrives("a b c d");
+
+    // The tables are upgraded under the old nodes, which go on until a row has headers.
+    [near, far, shared].iter().for_each(|flag| _ = site.start(&format!("init {flag}")).ends(0, ""));
+    outbox.publish("p", "e");
+    arrives("a b c d e");
+    outbox
+        .execute("INSERT INTO oncewire_outbox (producer, payload, priority) VALUES ('p', 'f', 9)");
+    old[0].says("cannot send: upgrade it").kill();
+    assert_eq!(outbox.column("SELECT payload FROM oncewire_outbox"), ["f"]);
+    let mut new = site.start(&commands[0]);
+    arrives("a b c d e f");
+    new.kill();
+    Released.start(site, &commands[0]).says("cannot send: upgrade it");
 }
 
 #[test]

@@ -1,7 +1,8 @@
 //! Starting, watching and ending the processes of a test.
 
 use std::fs;
-use std::io::Write;
+use std::io::{Read, Write};
+use std::net::TcpStream;
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 
@@ -146,6 +147,15 @@ impl Running {
         eventually(|| self.stderr().contains(message) || self.has_ended());
         assert!(self.stderr().contains(message), "{}", self.stderr());
         self
+    }
+
+    /// The whole answer to a request for `path`, at the address on which it has said it serves metrics.
+    pub fn get(&mut self, path: &str) -> String {
+        let stderr = self.says("http://").stderr();
+        let address = stderr.split("http://").nth(1).unwrap().split('/').next().unwrap();
+        let (mut stream, mut answer) = (TcpStream::connect(address).unwrap(), String::new());
+        stream.write_all(format!("GET {path} HTTP/1.1\r\n\r\n").as_bytes()).unwrap();
+        stream.read_to_string(&mut answer).map(|_| answer).unwrap()
     }
 
     pub fn has_ended(&mut self) -> bool {
