@@ -42,7 +42,8 @@ pub struct Connection {
     pub(crate) pid: i32,
     /// Whether that process has ever changed, as it does behind a pooler.
     is_pooled: bool,
-    has_unsynced_commits: bool,
+    /// The process whose commits no sync has covered yet.
+    unsynced_in: Option<i32>,
 }
 
 /// The version of the first tables in the search path, if it has any.
@@ -81,7 +82,7 @@ impl Connection {
             return Err(POOLED.into());
         }
         let owner = Owner::default();
-        Ok(Self { client, role, owner, pid, is_pooled: false, has_unsynced_commits: false })
+        Ok(Self { client, role, owner, pid, is_pooled: false, unsynced_in: None })
     }
 
     pub(crate) fn set_owner(&mut self, owner: &Owner) {
@@ -138,12 +139,12 @@ impl Connection {
             if self.role == Role::Outbox {
                 return Err(POOLED.into());
             }
-            // A pooler hides a restart of the server, which loses the commits that were not synced.
-            // So from here on each commit is synced, and the sink must first read where it stands.
             self.is_pooled = true;
-            if std::mem::take(&mut self.has_unsynced_commits) {
-                return Err(transient("it goes through a pooler, so it will sync each commit"));
-            }
+        }
+        // A pooler hides a restart of the server, which loses the commits that were not synced. So
+        // each commit is synced once a pooler has shown, and the sink must first check where it stands.
+        if mode != Mode::Read && self.unsynced_in.take_if(|earlier| *earlier != pid).is_some() {
+            return Err(transient("it goes through a pooler, so it will sync each commit"));
         }
         let result = work(&mut tx)?;
         if self.role == Role::Sink && mode != Mode::Read {
@@ -152,12 +153,9 @@ impl Connection {
             tx.batch_execute("SAVEPOINT oncewire").map_err(explain)?;
         }
         tx.commit().map_err(explain)?;
-        match mode {
-            Mode::Read => {}
-            Mode::Write => {
-                self.has_unsynced_commits |= !was_pooled && self.owner.consumer.is_some()
-            }
-            Mode::Durable => self.has_unsynced_commits = false,
+        if mode != Mode::Read {
+            let is_unsynced = mode == Mode::Write && !was_pooled && self.owner.consumer.is_some();
+            self.unsynced_in = is_unsynced.then_some(pid);
         }
         Ok(result)
     }

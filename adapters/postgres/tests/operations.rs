@@ -1,5 +1,6 @@
 //! Failovers, poolers, locks and tenants, as a platform team has them.
 
+use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, mpsc};
 use std::time::Duration;
@@ -101,7 +102,8 @@ fn a_wait_for_a_synchronous_standby_shows_at_the_outbox_and_at_the_sink() {
         site.app.publish("p", "a");
         producer.append("a").unwrap();
         std::thread::sleep(Duration::from_millis(100));
-        says(&site.node, "waits for a synchronous standby") && says(&node, "sync")
+        says(&site.node, "waits for a synchronous standby")
+            && says(&node, "its sink has not answered")
     });
     cluster.set("synchronous_standby_names", "");
     eventually(|| {
@@ -159,21 +161,18 @@ fn a_sink_that_is_stuck_in_its_transaction_is_evicted_by_its_replacement_and_com
         Ok(())
     });
     // A holder serves one subscription to a name, so the replacement comes by a relay.
-    let (hub, dir) = (
-        Node::builder("hub")
-            .listen("127.0.0.1:0")
-            .connect(origin.local_addrs()[0])
-            .spawn()
-            .unwrap(),
-        tempfile::tempdir().unwrap(),
-    );
+    let linked = |name, to: &Node| {
+        Node::builder(name).listen("127.0.0.1:0").connect(to.local_addrs()[0]).spawn().unwrap()
+    };
+    let (hub, stuck) = (linked("hub", &origin), linked("stuck", &origin));
+    let dir = tempfile::tempdir().unwrap();
     hub.relay("relay").run(&dir, MIB).unwrap();
-    let old = strict(&origin, frozen.unwrap());
+    let old = strict(&stuck, frozen.unwrap());
     eventually(|| producer.consumers().len() == 2);
     let last = producer.append("op").unwrap();
     has_entered.recv_timeout(LONG).unwrap();
 
-    let node = Node::builder("new").connect(hub.local_addrs()[0]).spawn().unwrap();
+    let node = linked("new", &hub);
     let sink = PostgresSink::open(&url, |tx, _| {
         Ok(tx.batch_execute("INSERT INTO effects VALUES ('new')")?)
     });
@@ -244,12 +243,10 @@ fn through_a_pooler_sinks_work_and_leak_no_setting_and_an_outbox_is_refused_by_n
     let settings = || {
         let mut clients = [(); 3].map(|()| connect(&url));
         let mut transactions = clients.each_mut().map(|client| client.transaction().unwrap());
-        let sql = "SELECT string_agg(name || '=' || setting, ' ' ORDER BY name), \
-            (SELECT count(*) FROM pg_prepared_statements) FROM pg_settings";
-        transactions.each_mut().map(|tx| {
-            let row = tx.query_typed_one(sql, &[]).unwrap();
-            (row.get::<_, String>(0), row.get::<_, i64>(1))
-        })
+        let sql = "SELECT name || '=' || setting FROM pg_settings \
+            UNION SELECT statement FROM pg_prepared_statements";
+        let rows = transactions.iter_mut().flat_map(|tx| tx.query_typed(sql, &[]).unwrap());
+        BTreeSet::<String>::from_iter(rows.map(|row| row.get(0)))
     };
     let before = settings();
     assert!(refusal().contains("PgBouncer"), "{}", refusal());
@@ -270,7 +267,7 @@ fn through_a_pooler_sinks_work_and_leak_no_setting_and_an_outbox_is_refused_by_n
     let twice =
         "SELECT count(*) FROM (SELECT FROM oncewire_inbox GROUP BY seq HAVING count(*) = 2) AS ops";
     assert_eq!(psql(&direct, twice), "40");
-    assert!(settings() == before);
+    assert_eq!(&settings() - &before, BTreeSet::new());
 }
 
 #[test]

@@ -234,8 +234,18 @@ impl<D: Database> Sink for TableSink<D> {
     fn sync(&mut self) -> Result<(), Fault> {
         let sql = "INSERT INTO oncewire_consumers (consumer, syncs) VALUES ($1, 1) \
             ON CONFLICT (consumer) DO UPDATE SET syncs = oncewire_consumers.syncs + 1";
-        let (session, name) = (&mut self.store.session, [Value::Text(&self.store.consumer)]);
-        apart(|| session.transact(Mode::Durable, |tx| tx.execute(sql, &name).map(drop)))
+        let Store { session, consumer, known, .. } = &mut self.store;
+        let mut sync = |must_check: bool| {
+            session.transact(Mode::Durable, |tx| {
+                if must_check && !positions::load(tx, consumer)?.0.positions().eq(known.positions())
+                {
+                    return Err("its positions have moved".into());
+                }
+                tx.execute(sql, &[Value::Text(consumer)]).map(drop)
+            })
+        };
+        // The connection may doubt that the earlier commits are still there, and the positions tell.
+        apart(|| sync(false).or_else(|fault| sync(true).map_err(|_| fault)))
     }
 
     fn park(&mut self, group: Group<'_>, fault: &str) -> Result<(), Fault> {

@@ -47,8 +47,8 @@ impl Schedule {
             .map(|halt| Stall::new(StallCause::Halted, halt.to_string()))
             .or_else(|| self.stall(index).cloned())
             .or_else(|| refusal.map(|(reason, _)| Stall::new(StallCause::Refused, reason)))
-            .or_else(|| (lag_s >= LONG_LAG.as_secs_f64()).then(|| Stall::slow_sink(lag_ops)))
             .or_else(|| long_call(lane, now.instant))
+            .or_else(|| (lag_s >= LONG_LAG.as_secs_f64()).then(|| Stall::slow_sink(lag_ops)))
             .or_else(|| (!is_linked && self.expects_a_holder(track)).then(no_holder));
         ConsumerStatus {
             consumer: self.rules.consumer.to_string(),
@@ -89,8 +89,8 @@ fn long_call(lane: &Lane, now: Instant) -> Option<Stall> {
     let time = now.saturating_duration_since(since);
     (time >= LONG_CALL).then(|| {
         let detail = format!(
-            "its sink has not answered for {} s: check the disk, or in a database look for a lock or \
-             an absent synchronous standby",
+            "its sink has not answered for {} s: check the handler and the disk, or in a database look \
+             for a lock or an absent synchronous standby",
             time.as_secs()
         );
         Stall::new(StallCause::SlowSink, detail)
