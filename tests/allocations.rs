@@ -12,8 +12,9 @@ static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
 #[test]
 fn a_steady_stream_allocates_neither_for_each_op_nor_for_each_batch() {
     let dir = tempfile::tempdir().unwrap();
+    // A header is stored up to 16 times a lap, as the timing has it, so the ring on disk is large.
     for (is_inline, ring) in
-        [(false, Ring::memory(MIB)), (true, Ring::memory(MIB)), (false, Ring::open(&dir, 8 * MIB))]
+        [(false, Ring::memory(MIB)), (true, Ring::memory(MIB)), (false, Ring::open(&dir, 32 * MIB))]
     {
         let near = Node::builder("near").listen("127.0.0.1:0").spawn().unwrap();
         let far = Node::builder("far").connect(near.local_addrs()[0]).spawn().unwrap();

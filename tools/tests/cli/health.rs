@@ -157,7 +157,8 @@ fn a_node_that_has_run_out_of_descriptors_is_not_healthy() {
     .unwrap();
     let callers = Vec::from_iter((0..32).map(|_| TcpStream::connect(&site.address).unwrap()));
     eventually(|| site.status().contains("descriptors have run out"));
-    site.start(&format!("status --check --node {}", site.node())).ends(1, "descriptors").stdout();
+    let mut check = site.start(&format!("status --check --node {}", site.node()));
+    assert!(check.ends(1, "not healthy").stdout().contains("descriptors"));
     drop(callers);
     is_healthy(&site, &mut recv);
 }

@@ -58,7 +58,7 @@ fn dead_letters_can_be_sent_again() {
     site.start(&format!("{SEND} --queue q --listen @ in")).ends(0, "4 dead");
     let dead = site.start("dead ring --queue q --format json").ends(0, "").stdout();
     assert_eq!(
-        without(objects(&dead), &["producer", "seq", "id", "attempts", "reason"]),
+        without(objects(&dead), &["producer", "seq", "id", "attempts", "reason", "died_at"]),
         samples()
     );
     site.write("dead", dead);
