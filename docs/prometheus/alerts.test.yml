@@ -150,7 +150,7 @@ tests:
 
   - interval: 1m
     input_series:
-      - { series: 'oncewire_certificate_days_left{node="n", of="authority"}', values: 15x9 13x20 }
+      - { series: 'oncewire_certificate_remaining_seconds{node="n", of="authority"}', values: 1296000x9 1123200x20 }
     alert_rule_test:
       - { alertname: OncewireCertificateExpiring, eval_time: 9m }
       - alertname: OncewireCertificateExpiring

@@ -90,7 +90,7 @@ groups:
           summary: "{{ $labels.queue }} has dead letters: `oncewire dead` lists them."
 
       - alert: OncewireCertificateExpiring
-        expr: oncewire_certificate_days_left < 14
+        expr: oncewire_certificate_remaining_seconds / 86400 < 14
         labels: { severity: warning }
         annotations:
           summary: "The {{ $labels.of }} certificate of {{ $labels.node }} expires within 14 days."

@@ -33,16 +33,14 @@ fn add_node(samples: &mut Samples, node: &Labels, report: &Report) {
     let failing =
         gauge("accept_failing", "1 if no link can be accepted, as when descriptors have run out.");
     samples.count(failing, node, report.accept_error.is_some());
-    let days = position(
-        "certificate_days_left",
+    let remaining = position(
+        "certificate_remaining_seconds",
         "Until the node's certificate, or its authority's, expires.",
     );
     for (whose, left_s) in
         [("node", report.certificate_left_s), ("authority", report.authority_left_s)]
     {
-        left_s
-            .iter()
-            .for_each(|left_s| samples.set(days, &node.with("of", whose), left_s / 86_400.0));
+        left_s.iter().for_each(|left_s| samples.set(remaining, &node.with("of", whose), *left_s));
     }
     let counts = &report.counters;
     for (name, help, count) in [

@@ -211,7 +211,8 @@ fn promtool_accepts_the_metrics_and_each_that_the_alerts_use_is_among_them() {
         metric(&mut node, "committed_ops_total", "") == 2.0
             && metric(&mut node, "outbox_served", "") == 1.0
     });
-    assert_eq!(metric(&mut node, "certificate_days_left", r#"of="node""#).round(), 825.0);
+    let remaining_s = metric(&mut node, "certificate_remaining_seconds", r#"of="node""#);
+    assert_eq!((remaining_s / 86_400.0).round(), 825.0);
     let answer = node.get("/metrics");
     let mut file = tempfile::NamedTempFile::new().unwrap();
     file.write_all(answer.split_once("\r\n\r\n").unwrap().1.as_bytes()).unwrap();
