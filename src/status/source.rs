@@ -23,6 +23,9 @@ pub struct Backlog {
     pub rows: u64,
     /// How long the oldest of those has waited, in seconds.
     pub waited_s: f64,
+    /// How long another writer has kept the store from numbering them, in seconds.
+    #[cfg_attr(feature = "serde", serde(default))]
+    pub blocked_s: f64,
     /// The bytes of the numbered ops that it keeps.
     pub log_bytes: u64,
     /// Each other producer whose rows wait in the same store and are not being numbered, with their count.
@@ -48,7 +51,8 @@ struct Notes {
     phase: Phase,
     /// It outlasts a failure, so that the producer's figures do not vanish just when they matter.
     last_log: Option<Arc<Log>>,
-    failing_since: Option<Instant>,
+    /// The last fault, and when the faults began. Opening the source again does not end them.
+    failure: Option<(String, Instant)>,
     /// When the thread began the calls that it is in.
     busy_since: Option<Instant>,
     explain_wait: Option<ExplainWait>,
@@ -60,7 +64,7 @@ impl SourceWatch {
         let notes = Notes {
             phase: Phase::Opening,
             last_log: None,
-            failing_since: None,
+            failure: None,
             busy_since: None,
             explain_wait: None,
             backlog: Backlog::default(),
@@ -70,13 +74,22 @@ impl SourceWatch {
 
     pub fn enter(&self, phase: Phase) {
         let mut notes = self.notes.lock();
-        let since = notes.failing_since.take();
         match &phase {
             Phase::Served(log) => notes.last_log = Some(log.clone()),
-            Phase::Failed(_) => notes.failing_since = since.or(Some(Now::read().instant)),
-            Phase::Opening | Phase::Spare => notes.backlog = Backlog::default(),
+            Phase::Failed(fault) => {
+                let since = notes.failure.take().map_or(Now::read().instant, |(_, since)| since);
+                notes.failure = Some((fault.clone(), since));
+            }
+            Phase::Opening | Phase::Spare => {
+                (notes.backlog, notes.failure) = (Backlog::default(), None)
+            }
         }
         notes.phase = phase;
+    }
+
+    /// Notes that every one of the source's methods has worked since it was last opened.
+    pub fn clear_failure(&self) {
+        self.notes.lock().failure = None;
     }
 
     pub fn set_busy(&self, since: Option<Instant>) {
@@ -96,18 +109,20 @@ impl SourceWatch {
         let notes = self.notes.lock();
         let age = |since| now.instant.saturating_duration_since(since);
         let stuck_for = notes.busy_since.map(age).filter(|&time| time >= LONG_CALL);
-        let fault = match (&notes.phase, stuck_for) {
-            (Phase::Failed(fault), None) => Some(fault.clone()),
-            (phase, Some(time)) => {
+        let (last_fault, failing_since) = notes.failure.clone().unzip();
+        let blocked_s = notes.backlog.blocked_s;
+        let fault = match stuck_for {
+            Some(time) => {
                 let cause = notes.explain_wait.as_ref().and_then(|explain| explain());
-                let last_fault =
-                    if let Phase::Failed(fault) = phase { Some(fault.clone()) } else { None };
                 let cause = cause
                     .or(last_fault)
                     .unwrap_or("check that it is up, and look for a lock".into());
                 Some(format!("its store has not answered for {} s: {cause}", time.as_secs()))
             }
-            _ => None,
+            None if last_fault.is_none() && blocked_s >= LONG_CALL.as_secs_f64() => Some(format!(
+                "another writer has kept its store locked for {blocked_s:.0} s: end that transaction"
+            )),
+            None => last_fault,
         };
         let is_spare = matches!(notes.phase, Phase::Spare);
         let mut index = producers.iter().position(|producer| producer.name == *self.name);
@@ -121,7 +136,7 @@ impl SourceWatch {
             producers.push(last);
         }
         let consumers = index.iter().flat_map(|&index| &producers[index].consumers);
-        let fault_s = stuck_for.max(notes.failing_since.map(age)).unwrap_or_default().as_secs_f64();
+        let fault_s = stuck_for.max(failing_since.map(age)).unwrap_or_default().as_secs_f64();
         let history = notes.last_log.as_ref().filter(|_| !is_spare).map(|log| log.history());
         SourceStatus {
             name: self.name.to_string(),

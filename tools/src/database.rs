@@ -16,6 +16,9 @@ use crate::service::{self, Service};
 use crate::signals::{self, Interrupted, TICK};
 use crate::{admin, hints};
 
+const OUTDATED: &str =
+    "the tables are an earlier release's: `oncewire init` upgrades them, while everything runs";
+
 /// How long to wait at the start for a server that cannot be reached.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum MaxWait {
@@ -82,7 +85,17 @@ impl Database {
     }
 
     pub fn inbox(&self, max_wait: MaxWait) -> anyhow::Result<Box<dyn Sink>> {
-        reach(max_wait, || self.open_inbox())
+        reach(max_wait, || self.open_inbox()).inspect(|_| self.warn_of_outdated_inbox())
+    }
+
+    pub fn warn_of_outdated_inbox(&self) {
+        let is_outdated = match &self.sqlite {
+            Some(path) => SqliteSink::inbox(path).and_then(|mut sink| sink.is_outdated()),
+            None => PostgresSink::inbox(self.url()).and_then(|mut sink| sink.is_outdated()),
+        };
+        if is_outdated.unwrap_or(false) {
+            say(format_args!("{OUTDATED}. Until then, the headers of ops are not stored"));
+        }
     }
 }
 
@@ -119,9 +132,7 @@ pub fn start(node: &Node, args: &Send, max_wait: MaxWait) -> anyhow::Result<Sour
         }
     };
     if is_outdated.unwrap_or(false) {
-        say(
-            "the tables are an earlier release's: `oncewire init` upgrades them, while everything runs",
-        );
+        say(OUTDATED);
     }
     hints::watch_arrivals(node, &args.producer, args.consumers.named(), &[]);
     Ok(source)

@@ -27,12 +27,14 @@ pub fn builder(args: &Recv, group: &str) -> anyhow::Result<MemberBuilder> {
 
 pub fn start(node: &Node, args: &Recv, group: &str, max_wait: MaxWait) -> anyhow::Result<Member> {
     let builder = builder(args, group)?;
-    Ok(match &args.database.sqlite {
+    let member = match &args.database.sqlite {
         Some(path) => builder.run(node, SqliteGroup::inbox(path).map_err(failed)?)?,
         None => {
             builder.run(node, reach(max_wait, || PostgresGroup::inbox(args.database.url()))?)?
         }
-    })
+    };
+    args.database.warn_of_outdated_inbox();
+    Ok(member)
 }
 
 pub fn recv(args: &Recv, group: &str) -> anyhow::Result<()> {

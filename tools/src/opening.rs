@@ -118,14 +118,15 @@ fn keep_standbys(ring: &Ring, args: &mut Send, console: &Console) {
     if last.is_empty() {
         return;
     }
+    let names = Vec::from_iter(last.iter().map(|name| format!("{name:?}"))).join(" and ");
     if args.standby.is_empty() && args.release.is_none() {
         console.say(format_args!(
-            "the ring last ran with --standby for {last:?}, and goes on so. To do without, give --release synced"
+            "the ring last ran with --standby for {names}, and goes on so. To do without, give --release synced"
         ));
         args.standby = last;
     } else {
         console.say(format_args!(
-            "{last:?} will not stand by any more, but ops are still kept for that: to end this too, give --forget"
+            "{names} will not stand by any more. A former standby still has ops kept for it, until you give --forget"
         ));
     }
 }

@@ -43,7 +43,7 @@ impl LiveRules {
                 && doubted.lock().insert(written.to_owned())
             {
                 say(format_args!(
-                    "no rule is for the peer {peer:?}. Is the one for {written:?} meant to be?"
+                    "no rule is for the peer {peer:?}. Did you mean that name where a rule has {written:?}?"
                 ));
             }
             false

@@ -340,3 +340,27 @@ fn an_upgrade_that_cannot_be_made_leaves_old_tables_working_and_says_why() {
         "1|2"
     );
 }
+
+#[test]
+#[ignore = "needs PostgreSQL: run .ci/postgres install"]
+fn an_outbox_and_a_sink_that_connect_well_but_never_commit_are_failing_without_a_break() {
+    let (_cluster, url) = server();
+    let (mut site, (node, mut producer)) =
+        (Site::<Postgres>::on(url.as_str().into(), "site"), producing());
+    psql(&url, "ALTER TABLE oncewire_log ADD CONSTRAINT broken CHECK (false)");
+    let sink =
+        PostgresSink::open(&url, |tx, _| Ok(tx.batch_execute("DO 'BEGIN RAISE disk_full; END'")?));
+    let (_source, _consumer) = (site.serve("p"), strict(&node, sink.unwrap()));
+    site.app.publish("p", "a");
+    producer.append("a").unwrap();
+    let outbox = || site.node.status().sources.remove(0);
+    let is_failing = || outbox().fault.is_some() && node.status().sinks[0].stall.is_some();
+    eventually(is_failing);
+    eventually(|| {
+        assert!(is_failing());
+        outbox().lag_s > 4.0
+    });
+    assert_eq!(outbox().backlog.rows, 1);
+    psql(&url, "ALTER TABLE oncewire_log DROP CONSTRAINT broken");
+    eventually(|| outbox().fault.is_none());
+}

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use bytes::BufMut;
+use bytes::{BufMut, Bytes};
 use oncewire::Op;
 use serde_json::value::RawValue;
 use serde_json::{Map, Value, json};
@@ -45,15 +45,19 @@ pub(crate) fn of_outbox_row(
         }
     }
     let Some(object) = object else { return Ok(packed) };
-    let members: BTreeMap<String, Option<&RawValue>> =
-        serde_json::from_slice(object).map_err(|error| error.to_string())?;
+    // SQLite's JSON may hold what is not Unicode. That is replaced, as an error would stop the producer.
+    let object = String::from_utf8_lossy(object);
+    let members: BTreeMap<Bytes, Option<&RawValue>> =
+        serde_json::from_str(&object).map_err(|error| error.to_string())?;
     for (name, value) in members {
         let Some(value) = value.map(RawValue::get) else { continue };
         let value = serde_json::from_str(value).unwrap_or_else(|_| value.to_owned());
-        if name.len() > u8::MAX.into() || packed.len() + 3 + name.len() + value.len() > MAX_LEN {
+        let name = String::from_utf8_lossy(&name);
+        let name = &name[..name.floor_char_boundary(u8::MAX.into())];
+        if packed.len() + 3 + name.len() + value.len() > MAX_LEN {
             return Err("they are too long".into());
         }
-        pack(&mut packed, &name, value.as_bytes());
+        pack(&mut packed, name, value.as_bytes());
     }
     Ok(packed)
 }
@@ -75,4 +79,16 @@ pub fn to_json(op: &Op<'_>) -> Option<String> {
         }
     }
     (!object.is_empty()).then(|| Value::Object(object).to_string())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn json_that_sqlite_accepts_and_that_is_not_unicode_still_gives_headers() {
+        let packed = of_outbox_row(Some(b"{\"a\\ud800\": \"\xff\"}"), 0, 0).unwrap();
+        let headers = unpack(&packed).unwrap();
+        assert_eq!(headers, [("a\u{fffd}\u{fffd}\u{fffd}", "\u{fffd}".as_bytes())]);
+    }
 }

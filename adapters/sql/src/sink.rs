@@ -139,6 +139,14 @@ impl<D: Database> TableSink<D> {
         Ok(names)
     }
 
+    /// Whether the tables are as an earlier release made them, so that an inbox has no column for headers.
+    ///
+    /// # Errors
+    /// If the database cannot be read.
+    pub fn is_outdated(&mut self) -> Result<bool, DatabaseError> {
+        Ok(!apart(|| self.store.session.transact_afresh(Mode::Read, |tx| tx.is_current()))?)
+    }
+
     /// Lets it roll back a fork: `undo` removes the effects of a producer's ops after a seq.
     #[must_use]
     pub fn on_rollback(
@@ -244,7 +252,8 @@ impl<D: Database> Sink for TableSink<D> {
                 tx.execute(sql, &[Value::Text(consumer)]).map(drop)
             })
         };
-        // The connection may doubt that the earlier commits are still there, and the positions tell.
+        // The first try fails when a pooler shows itself, as that may have hidden a restart which lost
+        // the earlier commits. The second try checks the stored positions to rule that out.
         apart(|| sync(false).or_else(|fault| sync(true).map_err(|_| fault)))
     }
 

@@ -169,3 +169,25 @@ fn the_inbox_touches_a_file_after_a_commit_and_files_get_the_mode_of_the_databas
         [0o666; 3]
     );
 }
+
+#[test]
+fn rows_that_wait_behind_a_long_write_transaction_are_a_problem() {
+    let files = Files::default();
+    let site = Site::new(&files, "site");
+    let (source, writer) =
+        (site.serve("p"), Connection::open(files.0.path().join("site")).unwrap());
+    oncewire_testkit::eventually(|| source.appended().is_some());
+    writer.execute_batch("BEGIN IMMEDIATE").unwrap();
+    // The outbox may get its turn between the two transactions.
+    oncewire_testkit::eventually(|| {
+        let sql = "INSERT INTO oncewire_outbox (producer, payload) VALUES ('p', 'op'); \
+            COMMIT; BEGIN IMMEDIATE";
+        writer.execute_batch(sql).unwrap();
+        writer.query_row("SELECT count(*) > 0 FROM oncewire_outbox", [], |row| row.get(0)).unwrap()
+    });
+    let is_told =
+        || site.node.status().problems().iter().any(|line| line.contains("another writer"));
+    oncewire_testkit::eventually(is_told);
+    drop(writer);
+    oncewire_testkit::eventually(|| !is_told());
+}

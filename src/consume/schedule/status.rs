@@ -15,9 +15,12 @@ const LONG_CALL: Duration = Duration::from_secs(3);
 impl Schedule {
     pub fn sink_status(&self, now: Instant) -> SinkStatus {
         let stall_of = |lane: &Lane| lane.stall.clone().or_else(|| long_call(lane, now));
+        // A lane's own stall ends with each load that works, though every commit may still fail.
+        let mut stalls = self.tracks.iter().filter_map(|track| track.stall.as_ref());
+        let failing = stalls.find(|stall| stall.cause == StallCause::FailingSink);
         SinkStatus {
             consumer: self.rules.consumer.to_string(),
-            stall: self.lanes.iter().find_map(stall_of),
+            stall: failing.cloned().or_else(|| self.lanes.iter().find_map(stall_of)),
             parked: self.parked,
             delivery_times: self.delivery_times.clone(),
             commit_times: self.commit_times.clone(),

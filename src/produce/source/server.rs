@@ -146,6 +146,8 @@ impl Server {
             start: log.offer().latest,
         });
 
+        // Before the first advance, so that the backlog shows even if every advance fails.
+        self.watch.set_backlog(self.source.measure()?);
         let (mut poll_at, mut upkeep_at) = (Instant::now(), Instant::now() + UPKEEP_GAP);
         loop {
             bell.arm();
@@ -173,6 +175,7 @@ impl Server {
                 self.save(&log)?;
                 self.watch.set_backlog(self.source.measure()?);
                 self.sample_lags(&log)?;
+                self.watch.clear_failure();
                 upkeep_at = now + UPKEEP_GAP;
             }
             self.watch.set_busy(None);

@@ -84,7 +84,7 @@ fn outbox(source: &SourceStatus) -> String {
         return format!("outbox {name:?}: waits for the lock, which another node holds");
     }
     format!(
-        "outbox {name:?}: lag {}; {} rows wait; its log has {} ops in {}",
+        "outbox {name:?}: lag {}; rows waiting: {}; ops in its log: {} ({})",
         time(source.lag_s),
         HumanCount(backlog.rows),
         HumanCount(source.log_ops),

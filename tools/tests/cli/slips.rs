@@ -73,7 +73,9 @@ fn a_rule_whose_peer_differs_by_case_is_doubted_at_the_start_and_at_the_denial()
         site.start("recv --consumer c --cert certs/hub.pem --rules rules.toml --listen @");
     hub.says(r#"Did you mean "office"?"#);
     let _office = site.start(&format!("{SEND} --cert certs/office.pem --connect @"));
-    hub.says(r#"no rule is for the peer "office". Is the one for "OFFICE" meant to be?"#);
+    hub.says(
+        r#"no rule is for the peer "office". Did you mean that name where a rule has "OFFICE"?"#,
+    );
 }
 
 #[test]
@@ -88,7 +90,7 @@ fn a_restart_without_standby_keeps_the_protection_until_it_is_given_up_by_name()
 
     site.write("in", "second\n");
     let mut send = site.start(&format!("{SEND} --listen @ in --node {}", site.node()));
-    send.says(r#"last ran with --standby for ["hub"], and goes on so"#);
+    send.says(r#"last ran with --standby for "hub", and goes on so"#);
     eventually(|| site.status().contains("! unreleased"));
     assert_eq!(site.lines("out"), ["first"]);
     send.signal(Signal::TERM).ends(0, "");

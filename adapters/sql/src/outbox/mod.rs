@@ -27,8 +27,8 @@ use crate::session::Session;
 const READ_LEN: i64 = 256 << 10;
 /// The most rows of the log that one call trims.
 const MAX_TRIMMED: i64 = 4096;
-/// Beside a busy application, rows gather for so long between passes. Each pass costs the database
-/// about as much as ten of the application's transactions, however few rows it finds.
+/// Beside a busy application, rows gather for so long between passes. A pass takes several statements
+/// and a sync, however few rows it finds.
 const BUSY_GAP: Duration = Duration::from_millis(20);
 
 /// Serves the rows that any connection commits to `oncewire_outbox` under one producer's name.
@@ -45,6 +45,8 @@ pub struct Outbox<D: Database> {
     /// What is left of the pass under way, and when the last pass began.
     pass: Option<Ids>,
     pass_began: Option<Instant>,
+    /// Since when another writer has kept it from numbering rows.
+    blocked_since: Option<Instant>,
     gauges: Gauges,
 }
 
@@ -62,6 +64,7 @@ impl<D: Database> Outbox<D> {
             row: ProducerRow::default(),
             pass: None,
             pass_began: None,
+            blocked_since: None,
             gauges: Gauges::default(),
         })
     }
@@ -108,7 +111,7 @@ impl<D: Database> Source for Outbox<D> {
         self.lock = self.session.lock(producer, waker)?;
         let Some(lock) = &self.lock else { return Ok(None) };
         self.row = self.session.transact(Mode::Read, |tx| ProducerRow::read(tx, producer))?;
-        (self.pass, self.gauges) = (None, Gauges::default());
+        (self.pass, self.blocked_since, self.gauges) = (None, None, Gauges::default());
         Ok(Some(lock.explain_waits(Opened::new(self.row.state.clone(), Seq(self.row.head)))))
     }
 
@@ -117,11 +120,12 @@ impl<D: Database> Source for Outbox<D> {
         if self.pass.is_none() {
             self.begin_pass()?;
         }
-        if let Some(ids) = self.pass
-            && let Some(numbered) = self
-                .session
-                .try_transact(Mode::Durable, |tx| self.row.number(tx, ids, self.is_causal))?
-        {
+        let Some(ids) = self.pass else { return Ok(Seq(self.row.head)) };
+        let numbered = self
+            .session
+            .try_transact(Mode::Durable, |tx| self.row.number(tx, ids, self.is_causal))?;
+        self.blocked_since = numbered.is_none().then(|| self.blocked_since.unwrap_or(began));
+        if let Some(numbered) = numbered {
             (self.row.head, self.pass) = numbered;
             // The application's writers only look now and then whether the lock is free.
             if D::IS_EXCLUSIVE && self.pass.is_some() {
@@ -212,6 +216,7 @@ impl<D: Database> Source for Outbox<D> {
         let (mut backlog, producer) = (Backlog::default(), &self.row.name);
         let waiting_since = self.pass.and(self.pass_began);
         backlog.waited_s = waiting_since.map_or(0.0, |since| since.elapsed().as_secs_f64());
+        backlog.blocked_s = self.blocked_since.map_or(0.0, |since| since.elapsed().as_secs_f64());
         self.session.try_transact(Mode::Read, |tx| {
             backlog.rows = gauges::waiting_rows(tx, producer)?;
             backlog.log_bytes = self.gauges.log_bytes(tx, producer)?;
