@@ -1,5 +1,6 @@
 //! What every kind of schedule runs on: machines, the wires between them, and time.
 
+use std::collections::BTreeMap;
 use std::fmt::{Arguments, Debug};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -9,13 +10,30 @@ use parking_lot::Mutex;
 use super::host::SimHost;
 use super::network::Wires;
 use super::process::Process;
-use super::{Coverage, setting};
 use crate::base::time::{Now, SIMULATED};
 use crate::ring::tests::Fault;
 use crate::{Event, LinkError, Progress};
 
 /// Far enough from 1970 for clocks to be set back.
 const FIRST_WALL_US: u64 = 1 << 40;
+
+pub fn setting(name: &str) -> Option<u64> {
+    std::env::var(name).ok().map(|value| value.parse().expect("a number"))
+}
+
+/// How often each rare thing happened. A run that lacks one has not tested it.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Coverage(pub BTreeMap<&'static str, u64>);
+
+impl Coverage {
+    pub fn count(&mut self, what: &'static str) {
+        *self.0.entry(what).or_default() += 1;
+    }
+
+    pub fn add(&mut self, other: &Self) {
+        other.0.iter().for_each(|(what, count)| *self.0.entry(what).or_default() += count);
+    }
+}
 
 pub struct Ground {
     pub rng: fastrand::Rng,

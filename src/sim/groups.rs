@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use super::Coverage;
+use super::ground::Coverage;
 use super::ground::Ground;
 use crate::groups::{GroupStore, Member};
 use crate::node::host::Host;

@@ -4,7 +4,10 @@
 //! A seed decides the topology, the settings and every fault. `SIM_SEED=n` replays one schedule,
 //! and `SIM_SEEDS=n` runs so many.
 
+mod calls;
 mod causal;
+mod chain;
+mod counter;
 mod ground;
 mod groups;
 mod history;
@@ -13,32 +16,15 @@ mod host;
 mod jobs;
 mod network;
 mod process;
+mod retiring;
 
-use std::collections::BTreeMap;
 use std::panic::catch_unwind;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use parking_lot::Mutex;
 
+use self::ground::{Coverage, setting};
 use crate::base::patience::NoBlocking;
-
-fn setting(name: &str) -> Option<u64> {
-    std::env::var(name).ok().map(|value| value.parse().expect("a number"))
-}
-
-/// How often each rare thing happened. A run that lacks one has not tested it.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-struct Coverage(BTreeMap<&'static str, u64>);
-
-impl Coverage {
-    fn count(&mut self, what: &'static str) {
-        *self.0.entry(what).or_default() += 1;
-    }
-
-    fn add(&mut self, other: &Self) {
-        other.0.iter().for_each(|(what, count)| *self.0.entry(what).or_default() += count);
-    }
-}
 
 /// A kind that is `weight` times as slow gets that share of the seeds.
 fn explore(kind: &str, weight: u64, schedule: fn(u64) -> Coverage, wanted: &[&str]) {
@@ -97,13 +83,30 @@ fn every_groups_schedule_commits_each_op_once_and_in_the_order_of_its_key() {
 }
 
 #[test]
+fn every_calls_schedule_runs_a_plain_call_at_most_once_and_ends_each_by_its_deadline() {
+    explore("calls", 5, calls::run, calls::WANTED);
+}
+
+#[test]
+fn every_chain_schedule_serves_a_far_consumer_through_a_late_relay_and_snapshots() {
+    explore("chain", 3, chain::run, chain::WANTED);
+}
+
+#[test]
+fn every_retiring_schedule_holds_ops_for_their_causes_until_those_are_retired() {
+    explore("retiring", 3, retiring::run, retiring::WANTED);
+}
+
+#[test]
 fn a_seed_replays_exactly() {
     let _no_blocking = NoBlocking::on_this_thread();
     for seed in 0..10 {
         assert_eq!(causal::run(seed), causal::run(seed));
         assert_eq!(history::run(seed), history::run(seed));
     }
-    assert_eq!(groups::run(0), groups::run(0));
+    for run in [groups::run, calls::run, chain::run, retiring::run] {
+        assert_eq!(run(0), run(0));
+    }
     #[cfg(feature = "jobs")]
     assert_eq!(jobs::run(0), jobs::run(0));
 }

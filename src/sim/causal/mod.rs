@@ -15,7 +15,7 @@ use self::checker::Checker;
 use self::machine::Surroundings;
 use self::plan::{Plan, number};
 use self::sink::{Books, Store};
-use super::Coverage;
+use super::ground::Coverage;
 use super::ground::Ground;
 use crate::{AppendError, Draft, Error, Event, RingError, Seq, Stopped, Until};
 

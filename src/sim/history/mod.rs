@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 use self::ledger::{Ledger, Store};
 use self::plan::{Mode, Plan, Upheaval};
 use self::roles::{Role, ring_dir};
-use super::Coverage;
+use super::ground::Coverage;
 use super::ground::Ground;
 use crate::node::host::Host;
 use crate::ring::tests::{Fault, Volume};

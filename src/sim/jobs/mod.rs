@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::Coverage;
+use super::ground::Coverage;
 use super::ground::Ground;
 use crate::base::time::Now;
 use crate::jobs::{Job, JobError, NewJob, Queue, Receipt, Tally, Worker};

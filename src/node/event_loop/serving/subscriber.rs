@@ -315,6 +315,14 @@ impl Subscriber {
         let Some(mut span) = self.log.span(&mut self.cursor, self.reach, MAX_BATCH)? else {
             return Ok(None);
         };
+        // A copy that was empty when the consumer subscribed may since have begun after op 1.
+        if span.from == Position::START
+            && matches!(self.terms.start, Start::First | Start::Seq(Seq(..=1)))
+            && let base = self.log.history().base
+            && base.seq > Seq(0)
+        {
+            return Err(Cause::Gap { position: span.from, base });
+        }
         let filter = Some(&self.terms.filter).filter(|filter| !filter.passes_all());
         if let Stage::Streaming { is_trusted: is_trusted @ false } = &mut self.stage {
             let (len, position, _) = intact_prefix(&span.records, span.from);
