@@ -1,119 +1,26 @@
-//! The calling end, as the application sees it.
+//! The public API of the calling side: the caller, its builder, and a call in flight.
 
 use std::fmt;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use parking_lot::{Condvar, Mutex};
+use parking_lot::Mutex;
 
-use super::MAX_PAYLOAD;
 use super::balancer::Balancer;
-use super::message::{CALLER, SERVICE};
-use crate::base::patience::{NoBlocking, Patience};
+use super::call::Call;
+use super::error::CallError;
+use super::message::{CALLER, CallId, SERVICE};
+use super::reply_slot::ReplySlot;
+use crate::base::patience::NoBlocking;
 use crate::base::time::Now;
-use crate::dispatch::{channel, in_range};
+use crate::dispatch::sessions::open_channel;
+use crate::error::in_range;
 use crate::task::{Next, Place, Task};
 use crate::{Error, Fault, Node};
 
-/// A request, and how it is to be sent. A reference to any bytes or string converts into one.
-#[derive(Clone, Copy, Debug)]
-#[must_use]
-pub struct Call<'a> {
-    pub(super) payload: &'a [u8],
-    pub(super) key: Option<&'a [u8]>,
-    pub(super) priority: i8,
-    pub(super) deadline: Duration,
-    pub(super) hedge: Option<(Duration, i8)>,
-    pub(super) is_idempotent: bool,
-}
-
-impl<'a> Call<'a> {
-    /// A call for the least loaded worker, at priority 0 and with 30 s to answer.
-    pub fn new(payload: &'a (impl AsRef<[u8]> + ?Sized)) -> Self {
-        Self {
-            payload: payload.as_ref(),
-            key: None,
-            priority: 0,
-            deadline: Duration::from_secs(30),
-            hedge: None,
-            is_idempotent: false,
-        }
-    }
-
-    /// Sends it to the worker that this key belongs to, even if that is overloaded.
-    ///
-    /// Keys are shared out by the names of the workers' nodes. All callers agree on that, and when
-    /// a worker comes or goes, only its own keys move.
-    pub fn key(self, key: &'a (impl AsRef<[u8]> + ?Sized)) -> Self {
-        Self { key: Some(key.as_ref()), ..self }
-    }
-
-    /// A higher one is run first, and takes the place of a lower one at a worker that is full.
-    pub fn priority(self, priority: i8) -> Self {
-        Self { priority, ..self }
-    }
-
-    /// Sets the time after which it fails, and is cancelled at its workers.
-    pub fn deadline(self, within: Duration) -> Self {
-        Self { deadline: within, ..self }
-    }
-
-    /// Says that it may run twice, so that it is sent to another worker if its own is lost.
-    pub fn idempotent(self) -> Self {
-        Self { is_idempotent: true, ..self }
-    }
-
-    /// Sends it to a second worker too, at a priority of its own, unless it is answered within `delay`.
-    ///
-    /// The first reply wins, and the other is cancelled. This makes it idempotent.
-    pub fn hedge(self, delay: Duration, priority: i8) -> Self {
-        Self { hedge: Some((delay, priority)), ..self.idempotent() }
-    }
-}
-
-impl<'a, T: AsRef<[u8]> + ?Sized> From<&'a T> for Call<'a> {
-    fn from(payload: &'a T) -> Self {
-        Self::new(payload)
-    }
-}
-
-/// A call has no reply.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
-pub enum CallError {
-    /// The handler failed or panicked, and said this.
-    #[error("the service failed: {0}")]
-    Failed(String),
-    /// Its workers had no room for it, or the caller has too many calls under way. It was not run.
-    #[error("the service is overloaded: try again later, or add workers")]
-    Overloaded,
-    /// No worker was there before the deadline. It was not run.
-    #[error("no worker offers the service: check its name, and the links")]
-    NoWorker,
-    /// The deadline passed. It may have been run.
-    #[error("the call's deadline passed: it may have been run")]
-    TimedOut,
-    /// Its worker went away. It may have been run.
-    #[error(
-        "the worker went away, and may have run the call: if that does no harm, make it again, or mark such calls as idempotent"
-    )]
-    Lost,
-    /// The request has this many bytes, which is more than [`MAX_PAYLOAD`].
-    #[error("a request of {0} bytes is over the limit of {MAX_PAYLOAD} bytes: split it")]
-    TooLarge(usize),
-    /// This thread may not wait, because it runs a node's loop or a handler.
-    #[error("a loop or a handler may not wait for a call: start it, and take the reply later")]
-    WouldBlock,
-    /// The node has shut down.
-    #[error("the node has shut down")]
-    Closed,
-}
-
-pub(super) type Outcome = Result<Vec<u8>, CallError>;
-
-/// A caller that is being set up, from [`Caller::builder`].
+/// Configures a caller. Get one from [`Caller::builder`].
 #[derive(Debug)]
 #[must_use = "a caller does nothing until it is run"]
 pub struct CallerBuilder {
@@ -123,49 +30,59 @@ pub struct CallerBuilder {
 }
 
 impl CallerBuilder {
-    /// Sets the retries that each call earns: 0.1 by default, and from 0 to 10.
+    /// Sets how many retries each call adds to the retry budget: 0.1 by default, and from 0 to 10.
     ///
-    /// A retry sends a call to another worker after one was overloaded, or a second was lost. Up to 10 can be
-    /// saved up, so a service in trouble meets little more load than it had.
+    /// A retry is spent to send a call to another worker after one was overloaded, or after the call
+    /// has lost its worker for a second time. The budget holds at most 10 retries, so they add little
+    /// load to a service that is already in trouble.
     pub fn retry_budget(self, ratio: f64) -> Self {
         Self { retry_ratio: ratio, ..self }
     }
 
-    /// Sets the calls that may be under way, beyond which one fails as overloaded: 4,096 by default.
+    /// Sets the maximum number of calls in flight: 4,096 by default. Further calls fail with
+    /// [`CallError::Overloaded`].
     pub fn max_calls(self, calls: usize) -> Self {
         Self { max_calls: calls, ..self }
     }
 
-    /// Calls the service on each peer of `node` that offers it, and on `node` itself, as they come and go.
+    /// Starts the caller. Its workers are all nodes that offer the service, among `node` and its
+    /// peers, and it follows them as they connect and disconnect.
     ///
     /// # Errors
-    /// If the name or a setting is not valid, or the node has such a caller: clone that.
+    /// If the name or a setting is not valid, or the node already has a caller of this service.
+    /// Clone that caller instead.
     pub fn run(self, node: &Node) -> Result<Caller, Error> {
         in_range("the retry budget", self.retry_ratio, 0.0..=10.0)?;
         in_range("the number of calls", self.max_calls, 1..=1 << 20)?;
-        let channel = channel(node, &self.service, [CALLER, SERVICE])?;
+        let channel = open_channel(node, &self.service, CALLER, SERVICE)?;
         let task = node.task(&format!("the caller of {:?}", self.service), Place::Loop);
         channel.set_waker(task.waker());
         let balancer = Mutex::new(Balancer::new(channel, self.retry_ratio, self.max_calls));
         let shared = Arc::new(Shared { service: self.service, balancer, waker: task.waker() });
-        task.run(Calling(shared.clone())).map(|()| Caller(Arc::new(Handle(shared))))
+        task.run(CallerTask(shared.clone()))?;
+        Ok(Caller(Arc::new(CloseOnDrop(shared))))
     }
 }
 
-/// Makes calls to one service. It can be cloned, and ends with the last clone and the last call.
+/// Makes calls to one service. It can be cloned, and closes when every clone and every
+/// [`Pending`] call has been dropped.
 #[derive(Clone)]
-pub struct Caller(Arc<Handle>);
+pub struct Caller(Arc<CloseOnDrop>);
 
-struct Handle(Arc<Shared>);
+/// The application's reference to the caller. It is counted apart from the task's reference, which
+/// must not keep the caller open.
+struct CloseOnDrop(Arc<Shared>);
 
+/// The state that the application's handles share with the [`CallerTask`].
 struct Shared {
     service: String,
     balancer: Mutex<Balancer>,
+    /// Wakes the [`CallerTask`].
     waker: Waker,
 }
 
 impl Caller {
-    /// Begins a caller of the service with this name.
+    /// Starts building a caller of the named service.
     pub fn builder(service: &str) -> CallerBuilder {
         CallerBuilder { service: service.into(), retry_ratio: 0.1, max_calls: 4096 }
     }
@@ -173,7 +90,7 @@ impl Caller {
     /// Makes a call, and waits for its reply.
     ///
     /// # Errors
-    /// If there is none. The error says whether the call may have been run.
+    /// If there is no reply. The error says whether the call may have been run.
     pub fn call<'a>(&self, call: impl Into<Call<'a>>) -> Result<Vec<u8>, CallError> {
         if NoBlocking::applies() {
             return Err(CallError::WouldBlock);
@@ -181,72 +98,61 @@ impl Caller {
         self.start(call).wait()
     }
 
-    /// Sends a call, and returns at once.
+    /// Sends a call, and returns without waiting for the reply.
     pub fn start<'a>(&self, call: impl Into<Call<'a>>) -> Pending {
-        let (shared, slot) = (&*self.0.0, Arc::<Slot>::default());
+        let shared = self.shared();
+        let slot = Arc::new(ReplySlot::default());
         let mut balancer = shared.balancer.lock();
-        let number = balancer.start(call.into(), slot.clone(), Now::read().instant);
-        if balancer.needs_step() {
+        let call_id = balancer.start(call.into(), slot.clone(), Now::read().instant);
+        if balancer.needs_earlier_step() {
             shared.waker.wake_by_ref();
         }
-        Pending { caller: self.clone(), number, slot }
+        Pending { caller: self.clone(), call_id, slot }
     }
 
-    /// The nodes that take calls now, by name.
+    /// The names of the nodes that accept calls now.
     pub fn workers(&self) -> Vec<String> {
-        self.0.0.balancer.lock().workers()
+        self.shared().balancer.lock().worker_names()
+    }
+
+    fn shared(&self) -> &Shared {
+        &self.0.0
     }
 }
 
-impl Drop for Handle {
+impl Drop for CloseOnDrop {
     fn drop(&mut self) {
         self.0.balancer.lock().close();
         self.0.waker.wake_by_ref();
     }
 }
 
-/// Where a call's one outcome is put.
-#[derive(Default)]
-pub(super) struct Slot {
-    state: Mutex<(Option<Outcome>, Option<Waker>)>,
-    filled: Condvar,
-}
-
-impl Slot {
-    pub fn fill(&self, outcome: Outcome) {
-        let (_, waker) = std::mem::replace(&mut *self.state.lock(), (Some(outcome), None));
-        self.filled.notify_all();
-        waker.into_iter().for_each(Waker::wake);
-    }
-}
-
-/// A call under way. It is a future that needs no particular runtime, and dropping it cancels the call.
+/// A call in flight. It is a future that works on any runtime, and dropping it cancels the call.
 #[must_use = "dropping it cancels the call"]
 pub struct Pending {
     caller: Caller,
-    /// Absent once there is nothing to cancel.
-    number: Option<u64>,
-    slot: Arc<Slot>,
+    /// `None` if there is nothing to cancel or wait for: the call was refused at the start, or its
+    /// result has been taken.
+    call_id: Option<CallId>,
+    slot: Arc<ReplySlot>,
 }
 
 impl Pending {
-    /// The outcome, if it has come. It is handed out once.
+    /// Takes the result if it has arrived, without waiting. The result is returned only once.
     pub fn take(&mut self) -> Option<Result<Vec<u8>, CallError>> {
-        self.slot.state.lock().0.take().inspect(|_| self.number = None)
+        let result = self.slot.take()?;
+        self.call_id = None;
+        Some(result)
     }
 
-    /// Waits for the outcome.
+    /// Waits for the result.
     ///
     /// # Errors
-    /// As for [`Caller::call`], and [`CallError::Closed`] if it has been taken.
+    /// As for [`Caller::call`], and [`CallError::Closed`] if the result has already been taken.
     pub fn wait(mut self) -> Result<Vec<u8>, CallError> {
-        let mut state = self.slot.state.lock();
-        while state.0.is_none() && self.number.is_some() {
-            Patience::new(None)
-                .wait(&self.slot.filled, &mut state)
-                .map_err(|_| CallError::WouldBlock)?;
+        if self.call_id.is_some() {
+            self.slot.wait_until_filled()?;
         }
-        drop(state);
         self.take().unwrap_or(Err(CallError::Closed))
     }
 }
@@ -255,28 +161,30 @@ impl Future for Pending {
     type Output = Result<Vec<u8>, CallError>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        self.slot.state.lock().1 = Some(context.waker().clone());
+        // The waker is set first, so that a result which arrives in between is not missed.
+        self.slot.set_waker(context.waker().clone());
         self.take().map_or(Poll::Pending, Poll::Ready)
     }
 }
 
 impl Drop for Pending {
     fn drop(&mut self) {
-        if let Some(number) = self.number {
-            self.caller.0.0.balancer.lock().end(number, Err(CallError::Closed));
+        if let Some(call_id) = self.call_id {
+            self.caller.shared().balancer.lock().finish(call_id, Err(CallError::Closed));
         }
     }
 }
 
-struct Calling(Arc<Shared>);
+/// Drives the [`Balancer`] from the node's event loop.
+struct CallerTask(Arc<Shared>);
 
-impl Task for Calling {
+impl Task for CallerTask {
     fn step(&mut self, _: &Node, now: Instant) -> Result<Next, Fault> {
         Ok(self.0.balancer.lock().step(now))
     }
 }
 
-impl Drop for Calling {
+impl Drop for CallerTask {
     fn drop(&mut self) {
         self.0.balancer.lock().close();
     }
@@ -284,12 +192,12 @@ impl Drop for Calling {
 
 impl fmt::Debug for Caller {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Caller").field(&self.0.0.service).finish()
+        f.debug_tuple("Caller").field(&self.shared().service).finish()
     }
 }
 
 impl fmt::Debug for Pending {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Pending").field(&self.caller).field(&self.number).finish()
+        f.debug_tuple("Pending").field(&self.caller).field(&self.call_id).finish()
     }
 }

@@ -1,4 +1,5 @@
-//! Request and reply, balanced over the nodes that offer a service.
+//! Request-reply calls, load-balanced by the caller over the nodes that offer a service (its
+//! *workers*).
 //!
 //! Nothing is stored. A call runs at most once, unless it is hedged or marked as idempotent.
 //!
@@ -16,13 +17,18 @@
 //! ```
 
 mod balancer;
+mod call;
 mod caller;
-mod desk;
+mod error;
 mod message;
+mod reply_slot;
+mod request;
+mod request_queue;
 mod service;
 
-pub use caller::{Call, CallError, Caller, CallerBuilder, Pending};
-pub use service::{Request, Service, ServiceBuilder};
-
-/// The most bytes in a request or a reply.
-pub const MAX_PAYLOAD: usize = crate::channel::Channel::MAX_MESSAGE - 64;
+pub use call::Call;
+pub use caller::{Caller, CallerBuilder, Pending};
+pub use error::CallError;
+pub use message::MAX_PAYLOAD;
+pub use request::Request;
+pub use service::{Service, ServiceBuilder};

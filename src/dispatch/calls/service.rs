@@ -1,80 +1,55 @@
-//! The answering end, as the application sees it, and its threads.
+//! The public API of the serving side, and the threads that run the handler.
 
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::Waker;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
-use super::desk::Desk;
 use super::message::{CALLER, SERVICE};
+use super::request::Request;
+use super::request_queue::RequestQueue;
 use crate::base::fault::guarded;
 use crate::base::patience::Patience;
 use crate::base::time::Now;
-use crate::dispatch::{channel, in_range};
+use crate::dispatch::sessions::open_channel;
+use crate::error::in_range;
 use crate::task::{Next, Place, Task};
 use crate::{Error, Fault, Node, WaitError};
 
-/// How long a drain goes on turning requests away after its last answer. Those that were sent
-/// before their callers heard of it would otherwise end as lost.
-const LINGER: Duration = Duration::from_millis(250);
+/// How long a draining service stays open after its last response. A request may have been sent
+/// before its caller learned of the drain. Rejecting it lets the caller use another worker, whereas
+/// closing at once would make the call fail as lost.
+const DRAIN_LINGER: Duration = Duration::from_millis(250);
 
 type Handler = Box<dyn Fn(&Request) -> Result<Vec<u8>, Fault> + Send + Sync>;
 
-/// A call, as its handler sees it.
-pub struct Request {
-    pub(super) caller: u64,
-    pub(super) call: u64,
-    /// The payload is the rest of this from `start`.
-    pub(super) message: Vec<u8>,
-    pub(super) start: usize,
-    pub(super) deadline: Instant,
-    pub(super) is_cancelled: Arc<AtomicBool>,
-}
-
-impl Request {
-    /// The caller's bytes.
-    pub fn payload(&self) -> &[u8] {
-        &self.message[self.start..]
-    }
-
-    /// When the caller gives up, or later by the time that the request took to come.
-    pub fn deadline(&self) -> Instant {
-        self.deadline
-    }
-
-    /// Whether nobody waits for the reply any more, so that a long handler may as well return.
-    pub fn is_cancelled(&self) -> bool {
-        self.is_cancelled.load(Ordering::Relaxed)
-    }
-}
-
-/// A service that is being set up, from [`Service::builder`].
+/// Configures a service. Get one from [`Service::builder`].
 #[derive(Debug)]
 #[must_use = "a service does nothing until it is run"]
 pub struct ServiceBuilder {
     name: String,
-    /// `None` if it is inline.
+    /// `None` if the handler runs inline, on the node's event loop.
     threads: Option<usize>,
     backlog: usize,
 }
 
 impl ServiceBuilder {
-    /// Sets how many requests are run at once: by default one for each core.
+    /// Sets how many threads run the handler: by default one for each core.
     pub fn threads(self, threads: usize) -> Self {
         Self { threads: Some(threads), ..self }
     }
 
-    /// Runs the handler on the node's loop, which saves two wake-ups. While it runs, every link waits.
+    /// Runs the handler on the node's event loop, which saves two thread wake-ups for each call.
+    /// All of the node's links stall while the handler runs.
     pub fn inline(self) -> Self {
         Self { threads: None, ..self }
     }
 
-    /// Sets how many requests may wait for a thread, beyond which the lowest and latest is turned
-    /// away as overloaded: 1,024 by default, and never more than 64 MiB.
+    /// Sets how many requests may wait for a thread: 1,024 by default, and never more than 64 MiB
+    /// of them. Beyond that, the newest request of the lowest priority is rejected as overloaded.
     pub fn backlog(self, requests: usize) -> Self {
         Self { backlog: requests, ..self }
     }
@@ -89,132 +64,145 @@ impl ServiceBuilder {
         handler: impl Fn(&Request) -> Result<Vec<u8>, Fault> + Send + Sync + 'static,
     ) -> Result<Service, Error> {
         let Self { name, threads, backlog } = self;
-        in_range("the number of threads", threads.unwrap_or(1), 1..=1024)?;
+        let concurrency = threads.unwrap_or(1);
+        in_range("the number of threads", concurrency, 1..=1024)?;
         in_range("a service's backlog", backlog, 0..=1 << 20)?;
-        let channel = channel(node, &name, [SERVICE, CALLER])?;
+        let channel = open_channel(node, &name, SERVICE, CALLER)?;
         let task = node.task(&format!("service {name:?}"), Place::Loop);
         channel.set_waker(task.waker());
-        let (has_work, is_idle) = Default::default();
-        let desk = Mutex::new(Desk::new(channel, threads.unwrap_or(1) + backlog));
         let shared = Arc::new(Shared {
             name,
-            desk,
+            requests: Mutex::new(RequestQueue::new(channel, concurrency + backlog)),
             handler: Box::new(handler),
-            has_work,
-            is_idle,
+            work_available: Condvar::new(),
+            maybe_idle: Condvar::new(),
             waker: task.waker(),
         });
-        let answering = Answering { shared: shared.clone(), is_inline: threads.is_none() };
+        // Created before the threads: if a spawn fails, dropping it stops those already started.
+        let service_task = ServiceTask { shared: shared.clone(), is_inline: threads.is_none() };
         for _ in 0..threads.unwrap_or(0) {
             let shared = shared.clone();
-            thread::Builder::new().name("oncewire-answer".into()).spawn(move || shared.work())?;
+            thread::Builder::new()
+                .name("oncewire-answer".into())
+                .spawn(move || shared.run_handler_thread())?;
         }
-        task.run(answering).map(|()| Service(shared))
+        task.run(service_task)?;
+        Ok(Service(shared))
     }
 }
 
 /// A service that one node offers. Dropping the handle leaves it running until the node shuts down.
 pub struct Service(Arc<Shared>);
 
+/// The state that the handle, the [`ServiceTask`] and the handler threads share.
 struct Shared {
     name: String,
-    desk: Mutex<Desk>,
+    requests: Mutex<RequestQueue>,
     handler: Handler,
-    has_work: Condvar,
-    is_idle: Condvar,
+    /// Wakes handler threads.
+    work_available: Condvar,
+    /// Wakes [`Service::drain`], to check whether the queue is idle.
+    maybe_idle: Condvar,
+    /// Wakes the [`ServiceTask`].
     waker: Waker,
 }
 
 impl Service {
-    /// Begins a service. Every node that offers one of this name is a worker for its callers.
+    /// Starts building a service. Callers balance over all nodes that offer a service of this name.
     pub fn builder(name: &str) -> ServiceBuilder {
         let threads = Some(thread::available_parallelism().map_or(1, usize::from).min(1024));
         ServiceBuilder { name: name.into(), threads, backlog: 1024 }
     }
 
-    /// Sends callers elsewhere, answers the requests that it has, and then ends the service.
+    /// Shuts the service down gracefully: tells callers to use other workers, finishes the requests
+    /// that it has accepted, and then closes.
     ///
     /// # Errors
-    /// If some are unanswered after `timeout`. It then goes on draining, and this can be called again.
+    /// If requests are still unfinished after `timeout`. The service then continues to drain, and
+    /// this can be called again.
     pub fn drain(&self, timeout: Duration) -> Result<(), WaitError> {
-        let (patience, mut desk) = (Patience::new(Some(timeout)), self.0.desk.lock());
-        desk.is_draining = true;
-        self.0.waker.wake_by_ref();
-        while !desk.is_closed && !desk.is_idle() {
-            patience.wait(&self.0.is_idle, &mut desk)?;
+        let shared = &*self.0;
+        let deadline = Patience::new(Some(timeout));
+        let mut requests = shared.requests.lock();
+        requests.begin_drain();
+        shared.waker.wake_by_ref();
+        while !requests.is_closed() && !requests.is_idle() {
+            deadline.wait(&shared.maybe_idle, &mut requests)?;
         }
-        let linger = Patience::new(Some(LINGER.min(timeout)));
-        while !desk.is_closed && linger.wait(&self.0.is_idle, &mut desk).is_ok() {}
-        self.0.close(&mut desk);
+        let linger = Patience::new(Some(DRAIN_LINGER.min(timeout)));
+        while !requests.is_closed() && linger.wait(&shared.maybe_idle, &mut requests).is_ok() {}
+        shared.close(&mut requests);
         Ok(())
     }
 }
 
 impl Shared {
-    /// Returns whether there was a request to run.
-    fn run_next(&self, desk: &mut MutexGuard<'_, Desk>) -> bool {
-        let Some(request) = desk.next(Now::read().instant) else { return false };
-        let outcome = MutexGuard::unlocked(desk, || guarded(|| (self.handler)(&request)));
-        desk.finish(&request, outcome);
+    /// Runs the handler on the next request, with the lock released. Returns whether there was one.
+    fn run_next(&self, requests: &mut MutexGuard<'_, RequestQueue>) -> bool {
+        let Some(request) = requests.start_next(Now::read().instant) else { return false };
+        let result = MutexGuard::unlocked(requests, || guarded(|| (self.handler)(&request)));
+        requests.finish(&request, result);
         true
     }
 
-    fn work(&self) {
-        let mut desk = self.desk.lock();
-        while !desk.is_closed {
-            if !self.run_next(&mut desk) {
-                self.is_idle.notify_all();
-                self.has_work.wait(&mut desk);
+    fn run_handler_thread(&self) {
+        let mut requests = self.requests.lock();
+        while !requests.is_closed() {
+            if !self.run_next(&mut requests) {
+                self.maybe_idle.notify_all();
+                self.work_available.wait(&mut requests);
             }
         }
     }
 
-    fn close(&self, desk: &mut Desk) {
-        desk.close();
-        self.has_work.notify_all();
-        self.is_idle.notify_all();
+    fn close(&self, requests: &mut RequestQueue) {
+        requests.close();
+        self.work_available.notify_all();
+        self.maybe_idle.notify_all();
         self.waker.wake_by_ref();
     }
 }
 
-struct Answering {
+/// Receives requests on the node's event loop, and runs them there or wakes handler threads.
+struct ServiceTask {
     shared: Arc<Shared>,
     is_inline: bool,
 }
 
-impl Task for Answering {
+impl Task for ServiceTask {
     fn step(&mut self, _: &Node, now: Instant) -> Result<Next, Fault> {
-        let (shared, mut desk) = (&*self.shared, self.shared.desk.lock());
-        if desk.is_closed {
+        let shared = &*self.shared;
+        let mut requests = shared.requests.lock();
+        if requests.is_closed() {
             return Ok(Next::Over);
         }
-        desk.listen(now);
-        // One at a time, so that its reply leaves and a more urgent request can arrive.
-        if self.is_inline && shared.run_next(&mut desk) && desk.waiting() > 0 {
+        requests.poll_callers(now);
+        // Only one inline request runs in each step. In between, the loop sends its reply, and can
+        // receive a request of higher priority.
+        if self.is_inline && shared.run_next(&mut requests) && requests.waiting_count() > 0 {
             shared.waker.wake_by_ref();
         }
-        let waiting = desk.waiting();
-        drop(desk);
-        (0..waiting).take_while(|_| shared.has_work.notify_one()).for_each(drop);
-        shared.is_idle.notify_all();
+        let waiting = requests.waiting_count();
+        drop(requests);
+        // Wake a thread for each waiting request, until no thread is left asleep.
+        for _ in 0..waiting {
+            if !shared.work_available.notify_one() {
+                break;
+            }
+        }
+        shared.maybe_idle.notify_all();
         Ok(Next::Woken)
     }
 }
 
-impl Drop for Answering {
+impl Drop for ServiceTask {
     fn drop(&mut self) {
-        self.shared.close(&mut self.shared.desk.lock());
+        self.shared.close(&mut self.shared.requests.lock());
     }
 }
 
 impl fmt::Debug for Service {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Service").field(&self.0.name).finish()
-    }
-}
-
-impl fmt::Debug for Request {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Request").field("len", &self.payload().len()).finish_non_exhaustive()
     }
 }

@@ -1,36 +1,47 @@
-//! How jobs are laid out, both in a queue's store and on their way to a worker.
+//! The encoding of jobs, which is the same in a queue's store and in messages to a worker.
+//!
+//! Jobs are stored in *chunks*, many to a row: a [`ChunkHeader`], followed by one [`Entry`] for
+//! each job.
 
 use bytes::{Buf, BufMut};
 
-use super::JobId;
+use super::id::JobId;
 use crate::wire::{Name, fields};
 use crate::{Epoch, Headers, Op, Seq};
 
+/// The maximum size of a job's payload, and of its result, in bytes. A larger op becomes a dead letter.
+pub const MAX_PAYLOAD: usize = 950 << 10;
+
+/// The size of an entry's fixed fields: the seq, the failure count and three lengths.
+const FIXED_LEN: usize = 20;
+/// The key length that marks a job with no key, as opposed to an empty key.
 const NO_KEY: u16 = u16::MAX;
 
-/// What comes before the entries of a *chunk*: jobs of one producer and epoch that wait side by side.
+/// What all jobs in a chunk have in common.
+///
+/// `epoch` must stay the last field: headers that differ only in their epoch have to sort together.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Head {
+pub(super) struct ChunkHeader {
     pub producer: Name,
     pub rank: u8,
-    /// On the queue's own clock.
+    /// When the jobs may first be leased, on the queue's clock.
     pub due_us: u64,
     pub epoch: Epoch,
 }
 
-fields!(Head { producer, rank, due_us, epoch });
+fields!(ChunkHeader { producer, rank, due_us, epoch });
 
-impl Head {
-    pub fn id(&self, seq: Seq) -> JobId {
+impl ChunkHeader {
+    pub fn job_id(&self, seq: Seq) -> JobId {
         JobId { producer: self.producer.to_string(), epoch: self.epoch, seq }
     }
 }
 
-/// One job.
+/// One job in a chunk.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Entry<'a> {
     pub seq: Seq,
-    /// The attempts that have failed.
+    /// How many attempts have failed so far.
     pub failures: u32,
     pub key: Option<&'a [u8]>,
     pub headers: &'a [u8],
@@ -38,23 +49,30 @@ pub(super) struct Entry<'a> {
 }
 
 impl<'a> Entry<'a> {
-    /// `headers` is where those are encoded.
+    /// Makes the entry for an op. Its headers are encoded into `header_buffer`, which can be reused.
     #[inline]
-    pub fn of(op: &Op<'a>, headers: &'a mut Vec<u8>) -> Self {
-        headers.clear();
+    pub fn from_op(op: &Op<'a>, header_buffer: &'a mut Vec<u8>) -> Self {
+        header_buffer.clear();
         for (name, value) in op.headers() {
-            headers.put_u8(name.len() as u8);
-            headers.put_u16_le(value.len() as u16);
-            headers.put(Buf::chain(name.as_bytes(), value));
+            header_buffer.put_u8(name.len() as u8);
+            header_buffer.put_u16_le(value.len() as u16);
+            header_buffer.put(Buf::chain(name.as_bytes(), value));
         }
-        Self { seq: op.seq(), failures: 0, key: op.key(), headers, payload: op.payload() }
+        Self {
+            seq: op.seq(),
+            failures: 0,
+            key: op.key(),
+            headers: header_buffer,
+            payload: op.payload(),
+        }
     }
 
     #[inline]
-    pub fn len(&self) -> usize {
-        20 + self.key.map_or(0, <[u8]>::len) + self.headers.len() + self.payload.len()
+    pub fn encoded_len(&self) -> usize {
+        FIXED_LEN + self.key.map_or(0, <[u8]>::len) + self.headers.len() + self.payload.len()
     }
 
+    /// Appends the encoded entry to `out`.
     #[inline]
     pub fn put(&self, out: &mut Vec<u8>) {
         out.put_u64_le(self.seq.0);
@@ -62,25 +80,22 @@ impl<'a> Entry<'a> {
         out.put_u16_le(self.key.map_or(NO_KEY, |key| key.len() as u16));
         out.put_u16_le(self.headers.len() as u16);
         out.put_u32_le(self.payload.len() as u32);
-        [self.key.unwrap_or_default(), self.headers, self.payload]
-            .iter()
-            .for_each(|part| out.put_slice(part));
+        out.put_slice(self.key.unwrap_or_default());
+        out.put_slice(self.headers);
+        out.put_slice(self.payload);
     }
 
+    /// Decodes one entry from the front of `input`. Returns `None` if it is truncated.
     #[inline]
     pub fn take(input: &mut &'a [u8]) -> Option<Self> {
-        let mut numbers = input.split_off(..20)?;
-        let (seq, failures, key_len) =
-            (Seq(numbers.get_u64_le()), numbers.get_u32_le(), numbers.get_u16_le());
+        let mut fixed = input.split_off(..FIXED_LEN)?;
+        let seq = Seq(fixed.get_u64_le());
+        let failures = fixed.get_u32_le();
+        let key_len = fixed.get_u16_le();
         let key = if key_len == NO_KEY { None } else { Some(input.split_off(..key_len.into())?) };
-        let headers = input.split_off(..numbers.get_u16_le().into())?;
-        Some(Self {
-            seq,
-            failures,
-            key,
-            headers,
-            payload: input.split_off(..numbers.get_u32_le() as usize)?,
-        })
+        let headers = input.split_off(..fixed.get_u16_le().into())?;
+        let payload = input.split_off(..fixed.get_u32_le() as usize)?;
+        Some(Self { seq, failures, key, headers, payload })
     }
 
     pub fn headers(&self) -> Headers<'a> {
@@ -88,17 +103,21 @@ impl<'a> Entry<'a> {
     }
 }
 
-/// The entries at the front of `bytes`, up to the first that is not whole.
+/// Decodes the entries in `bytes`, and stops at the first that is truncated.
 pub(super) fn entries(mut bytes: &[u8]) -> impl Iterator<Item = Entry<'_>> {
     std::iter::from_fn(move || Entry::take(&mut bytes))
 }
 
-/// Takes up to `count` entries off the front, and returns their bytes and how many they are.
-pub(super) fn split<'a>(bytes: &mut &'a [u8], count: u32) -> (&'a [u8], u32) {
-    let (len, count) = entries(bytes)
-        .take(count as usize)
-        .fold((0, 0), |(len, count), entry| (len + entry.len(), count + 1));
-    let front;
-    (front, *bytes) = bytes.split_at(len);
+/// Splits up to `max_count` entries off the front of `bytes`. Returns them, still encoded, and
+/// their count.
+pub(super) fn split_entries<'a>(bytes: &mut &'a [u8], max_count: u32) -> (&'a [u8], u32) {
+    let mut len = 0;
+    let mut count = 0;
+    for entry in entries(bytes).take(max_count as usize) {
+        len += entry.encoded_len();
+        count += 1;
+    }
+    let (front, rest) = bytes.split_at(len);
+    *bytes = rest;
     (front, count)
 }

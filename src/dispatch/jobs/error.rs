@@ -1,9 +1,9 @@
-//! What can go wrong with a job, at either end.
+//! The errors of queues and workers.
 
-use super::MAX_PAYLOAD;
+use super::entry::MAX_PAYLOAD;
 use crate::base::patience::GaveUp;
 
-/// A wait ended without what it waited for, or an outcome was not taken.
+/// Why a call on a queue, a worker or a receipt failed.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum JobError {
@@ -13,12 +13,13 @@ pub enum JobError {
     /// This thread may not wait, because it runs a node's loop or a handler.
     #[error("a loop or a handler may not wait: ask again later")]
     WouldBlock,
-    /// The queue did not take the outcome, because the lease had run out.
+    /// The queue refused the outcome, because the lease had expired.
     #[error(
         "the lease had run out, so the job is given out again or is dead: renew it in time, or lengthen the lease"
     )]
     LeaseEnded,
-    /// The outcome had to be sent twice, and the lease was over by the second time.
+    /// The outcome had to be sent again, and by then the lease had ended. Either the first copy was
+    /// accepted, which ended the lease, or the lease expired.
     #[error("the queue's answer was lost: it has taken the outcome, unless the lease had run out")]
     InDoubt,
     /// The job is a dead letter, for this reason.

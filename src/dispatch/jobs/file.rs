@@ -1,8 +1,12 @@
-//! The file of a queue's store, and the checks that it has everything that was committed to it.
+//! The files of a queue's store, and the check that no synced commit is missing from them.
 //!
-//! After a kill, redb takes a last commit that fails its checksums for a torn one, and goes back to the
-//! commit before. So each synced commit is also noted in a second file, and a store that opens behind
-//! that note is damaged. redb repairs a file as it opens it, so it is first tried on a copy-on-write view.
+//! After a crash, redb assumes that a last commit with bad checksums was torn, and silently rolls back
+//! to the one before. If the commit had been synced and was damaged later, that would lose data. So
+//! each synced commit is also recorded in a second file, and a store that opens at an earlier commit
+//! is reported as damaged.
+//!
+//! redb repairs a file while opening it. The check therefore runs on a copy-on-write view, which
+//! leaves a damaged file as it was found.
 
 use std::fs::{self, File};
 use std::io::{self, Read};
@@ -12,31 +16,33 @@ use std::path::{Path, PathBuf};
 use redb::{Builder, Database, StorageBackend};
 
 use super::copy_on_write::CopyOnWrite;
-use super::store::{State, Storage};
+use super::storage::Storage;
+use super::store_state::StoreState;
 use crate::Fault;
 use crate::base::fault::guarded;
 use crate::base::file::ExpectedFile;
 use crate::wire::{fields, seal, unknown_version, unseal};
 
-/// It is in the name of the file, since redb cannot open one without writing to it.
+/// The format version. It is part of the file's name, because redb cannot open a file without
+/// writing to it, and a store of a later version must be left untouched.
 const VERSION: u32 = 1;
-const LAST_COMMIT: &str = "queue.last-commit";
-const CACHE_LEN: usize = 8 << 20;
+const LAST_COMMIT_FILE: &str = "queue.last-commit";
+const CACHE_BYTES: usize = 8 << 20;
 
-/// Names a commit: the store's id, and its clock, which only rises.
+/// Identifies a commit. The queue's clock never goes back, so it orders the commits of one store.
 #[derive(Clone, Copy)]
-struct Commit {
-    store: u64,
+struct CommitId {
+    store_id: u64,
     clock_us: u64,
 }
 
-fields!(Commit { store, clock_us });
+fields!(CommitId { store_id, clock_us });
 
 pub(super) struct StoreFile {
     dir: PathBuf,
     locked_dir: File,
-    /// The last synced commit that is known of.
-    last: Option<Commit>,
+    /// The last commit that is known to have been synced.
+    last_synced: Option<CommitId>,
     open: Option<OpenFiles>,
 }
 
@@ -46,33 +52,38 @@ struct OpenFiles {
 }
 
 impl StoreFile {
-    /// Locks `dir`, after making it if it is missing.
+    /// Locks `dir`, and creates it first if it is missing.
     pub fn claim(dir: &Path) -> Result<Self, Fault> {
         let locked_dir = crate::base::dir::claim(dir)?;
         refuse_later_version(dir)?;
-        Ok(Self { dir: std::path::absolute(dir)?, locked_dir, last: read_note(dir), open: None })
+        Ok(Self {
+            dir: std::path::absolute(dir)?,
+            locked_dir,
+            last_synced: read_last_commit(dir),
+            open: None,
+        })
     }
 
     pub fn exists(dir: &Path) -> bool {
-        version_in(dir).is_some()
+        highest_version(dir).is_some()
     }
 
-    /// Finds any damage to a store that is not in use, and changes nothing.
+    /// Checks a store that is not in use for damage, without changing it.
     pub fn verify(dir: &Path) -> Result<(), Fault> {
         if !dir.exists() {
             return Ok(());
         }
         let claimed = Self::claim(dir)?;
-        check(dir, claimed.last)
+        check_store(dir, claimed.last_synced)
     }
 }
 
 impl Storage for StoreFile {
     fn open(&mut self) -> Result<Database, Fault> {
         let path = store_path(&self.dir);
-        check(&self.dir, self.last)?;
+        check_store(&self.dir, self.last_synced)?;
         if !path.try_exists()? {
-            // So that a crash leaves either no file or a whole one.
+            // Create and then rename, so that a crash leaves either no file or a complete one.
             let new = path.with_extension("new");
             File::create(&new)?;
             builder().create(&new)?.close()?;
@@ -84,25 +95,27 @@ impl Storage for StoreFile {
         options.write(true).create(true).truncate(false);
         self.open = Some(OpenFiles {
             store: ExpectedFile::new(&File::open(&path)?, &path)?,
-            last_commit: options.open(self.dir.join(LAST_COMMIT))?,
+            last_commit: options.open(self.dir.join(LAST_COMMIT_FILE))?,
         });
         Ok(database)
     }
 
-    /// The note is not synced: one that a power loss has left behind only says less.
-    fn note_commit(&mut self, store: u64, clock_us: u64) -> Result<(), Fault> {
+    /// The record is not synced. After a power loss it may name an older commit, which weakens the
+    /// check but cannot cause a false alarm.
+    fn record_commit(&mut self, store_id: u64, clock_us: u64) -> Result<(), Fault> {
         let open = self.open.as_ref().expect("a commit follows an opening");
         open.store.check(1)?;
-        let (commit, mut note) = (Commit { store, clock_us }, Vec::new());
-        self.last = Some(commit);
-        seal(&commit, &mut note);
-        Ok(open.last_commit.write_all_at(&note, 0)?)
+        let commit = CommitId { store_id, clock_us };
+        self.last_synced = Some(commit);
+        let mut bytes = Vec::new();
+        seal(&commit, &mut bytes);
+        Ok(open.last_commit.write_all_at(&bytes, 0)?)
     }
 }
 
 fn builder() -> Builder {
     let mut builder = Database::builder();
-    builder.set_cache_size(CACHE_LEN);
+    builder.set_cache_size(CACHE_BYTES);
     builder
 }
 
@@ -110,8 +123,8 @@ fn store_path(dir: &Path) -> PathBuf {
     dir.join(format!("queue.{VERSION}.redb"))
 }
 
-/// The highest version of which `dir` holds a store.
-fn version_in(dir: &Path) -> Option<u32> {
+/// The highest format version among the store files in `dir`.
+fn highest_version(dir: &Path) -> Option<u32> {
     let version = |entry: fs::DirEntry| {
         entry.file_name().to_str()?.strip_prefix("queue.")?.strip_suffix(".redb")?.parse().ok()
     };
@@ -119,20 +132,20 @@ fn version_in(dir: &Path) -> Option<u32> {
 }
 
 fn refuse_later_version(dir: &Path) -> Result<(), Fault> {
-    match version_in(dir) {
+    match highest_version(dir) {
         None | Some(VERSION) => Ok(()),
         Some(version) => Err(format!("it {}", unknown_version(version, VERSION)).into()),
     }
 }
 
-fn read_note(dir: &Path) -> Option<Commit> {
-    let mut note = Vec::new();
-    File::open(dir.join(LAST_COMMIT)).ok()?.take(64).read_to_end(&mut note).ok()?;
-    unseal(&mut &note[..]).ok()
+fn read_last_commit(dir: &Path) -> Option<CommitId> {
+    let mut bytes = Vec::new();
+    File::open(dir.join(LAST_COMMIT_FILE)).ok()?.take(64).read_to_end(&mut bytes).ok()?;
+    unseal(&mut &bytes[..]).ok()
 }
 
-/// Fails unless the store is intact, and has the commit `last`.
-fn check(dir: &Path, last: Option<Commit>) -> Result<(), Fault> {
+/// Fails unless the store is intact and includes the commit `last`.
+fn check_store(dir: &Path, last: Option<CommitId>) -> Result<(), Fault> {
     let path = store_path(dir);
     let state = match File::open(&path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => None,
@@ -145,12 +158,12 @@ fn check(dir: &Path, last: Option<Commit>) -> Result<(), Fault> {
             })?
         }
     };
-    let has = |last: Commit| {
+    let includes = |last: CommitId| {
         state
             .as_ref()
-            .is_some_and(|state| state.id == last.store && state.clock_us >= last.clock_us)
+            .is_some_and(|state| state.id == last.store_id && state.clock_us >= last.clock_us)
     };
-    if last.is_none_or(has) {
+    if last.is_none_or(includes) {
         return Ok(());
     }
     Err(format!(
@@ -160,10 +173,10 @@ fn check(dir: &Path, last: Option<Commit>) -> Result<(), Fault> {
     .into())
 }
 
-/// Checks every page, and reads the state of the commit that redb would go on from.
-fn read_state(view: CopyOnWrite) -> Result<Option<State>, Fault> {
+/// Checks every page, and reads the state from the commit that redb would recover to.
+fn read_state(view: CopyOnWrite) -> Result<Option<StoreState>, Fault> {
     if view.len()? == 0 {
         return Err("it is empty".into());
     }
-    State::read(&builder().set_check_integrity_on_open(true).create_with_backend(view)?)
+    StoreState::read(&builder().set_check_integrity_on_open(true).create_with_backend(view)?)
 }

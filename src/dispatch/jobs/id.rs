@@ -1,29 +1,31 @@
-//! What names a job.
+//! A job's id, and its text form.
 
 use std::fmt;
 use std::str::FromStr;
 
 use crate::{Epoch, Seq};
 
-/// Names a job, the same at every attempt. As text it is like `mail:17@0.1798243200000000`.
+/// Identifies a job, and stays the same across attempts. Its text form looks like
+/// `mail:17@0.1798243200000000`.
 ///
-/// The epoch tells apart ops with one seq, as after a ring is recreated or a fork is continued.
+/// The epoch is part of the id because a seq can be used again, after a ring is recreated or a fork
+/// is continued.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
 pub struct JobId {
     /// The name of the op's producer.
     pub producer: String,
-    /// The epoch in which it was appended.
+    /// The epoch in which the op was appended.
     pub epoch: Epoch,
-    /// Its number.
+    /// The op's sequence number.
     pub seq: Seq,
 }
 
-/// An id as the store's tables have it.
-pub(super) type Key<'a> = (&'a str, u32, u64, u64);
+/// A [`JobId`] as a key in the store's tables: producer, epoch term, epoch ordinal and seq.
+pub(super) type JobKey<'a> = (&'a str, u32, u64, u64);
 
 impl JobId {
-    pub(super) fn key(&self) -> Key<'_> {
+    pub(super) fn key(&self) -> JobKey<'_> {
         (&self.producer, self.epoch.term, self.epoch.ordinal, self.seq.0)
     }
 

@@ -1,54 +1,57 @@
-//! A job in a worker's hands, and the queue's answer to what became of it.
+//! A job that the application is running, and the receipt for its outcome.
 
 use std::fmt;
-use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use bytes::Bytes;
-
-use super::bench::{Answer, Grant};
-use super::entry::Entry;
-use super::message::{Blob, Verdict};
-use super::{JobError, JobId, MAX_PAYLOAD, Worker};
+use super::entry::{Entry, MAX_PAYLOAD};
+use super::error::JobError;
+use super::id::JobId;
+use super::message::{Blob, Outcome};
+use super::outcomes::ConfirmationSlot;
+use super::prefetch::ReceivedJob;
+use super::worker_shared::WorkerHandle;
 use crate::base::patience::Patience;
-use crate::dispatch::rank;
+use crate::dispatch::codec::rank_to_priority;
 use crate::wire::{Headers, micros};
 
-/// One attempt at a job. Until it [expires](Self::expires), no other worker has the job.
+/// One attempt at a job. No other worker gets the job until its lease [expires](Self::expires).
 ///
-/// Dropping it abandons it. To make its effects exactly once, store its [id](Self::id) in the
-/// transaction that holds them, and skip a job whose id is there.
+/// Dropping a job [abandons](Self::abandon) it. To make its effects exactly once, store its
+/// [id](Self::id) in the same transaction as the effects, and skip a job whose id is already stored.
 pub struct Job {
-    /// Absent once it is settled.
-    worker: Option<Worker>,
-    grant: Arc<Grant>,
-    place: u32,
-    entry: Bytes,
-    until: Option<Instant>,
-    renewal: Option<Receipt>,
+    /// `None` once the job is settled, so that dropping it reports nothing more.
+    worker: Option<WorkerHandle>,
+    received: ReceivedJob,
+    /// The lease's expiry, not counting `last_renewal`.
+    expires_at: Option<Instant>,
+    last_renewal: Option<Receipt>,
 }
 
-/// Tells whether the queue has taken a worker's word. That is sent whether or not this is kept.
+/// Tells whether the queue has accepted a job's outcome or renewal. Those are sent even if the
+/// receipt is dropped.
 #[derive(Clone)]
 pub struct Receipt {
-    worker: Worker,
-    answer: Result<Arc<OnceLock<Answer>>, JobError>,
-    place: u32,
+    worker: WorkerHandle,
+    /// An error here was found by the worker itself, and takes the place of the queue's confirmation.
+    confirmation: Result<ConfirmationSlot, JobError>,
+    /// The job's index in its chunk, as one confirmation can cover many jobs.
+    index: u32,
 }
 
 impl Job {
-    pub(super) fn new(worker: Worker, grant: Arc<Grant>, place: u32, entry: Bytes) -> Self {
-        Self { worker: Some(worker), until: grant.until, grant, place, entry, renewal: None }
+    pub(super) fn new(worker: WorkerHandle, received: ReceivedJob) -> Self {
+        let expires_at = received.batch.expires_at;
+        Self { worker: Some(worker), received, expires_at, last_renewal: None }
     }
 
     #[inline]
     fn entry(&self) -> Entry<'_> {
-        Entry::take(&mut &*self.entry).expect("it was checked as it arrived")
+        Entry::take(&mut &*self.received.entry).expect("it was checked as it arrived")
     }
 
-    /// Its id, which is the same at every attempt.
+    /// The job's id, which is the same at every attempt.
     pub fn id(&self) -> JobId {
-        self.grant.head.id(self.entry().seq)
+        self.received.batch.header.job_id(self.entry().seq)
     }
 
     /// The application's bytes.
@@ -57,144 +60,156 @@ impl Job {
         self.entry().payload
     }
 
-    /// Its key, if it was given one.
+    /// The job's key, if it was given one.
     pub fn key(&self) -> Option<&[u8]> {
         self.entry().key
     }
 
-    /// The value of its first header with this name.
+    /// The value of the first header with this name.
     pub fn header(&self, name: &str) -> Option<&[u8]> {
-        self.headers().find(|header| header.0 == name).map(|header| header.1)
+        self.headers().find(|&(other, _)| other == name).map(|(_, value)| value)
     }
 
-    /// Its headers, in the order given.
+    /// The job's headers, in the order in which they were given.
     pub fn headers(&self) -> Headers<'_> {
         self.entry().headers()
     }
 
-    /// Its priority.
+    /// The job's priority.
     pub fn priority(&self) -> i8 {
-        rank(self.grant.head.rank as i8) as i8
+        rank_to_priority(self.received.batch.header.rank)
     }
 
-    /// Which attempt this is, from 1.
+    /// Which attempt this is, counting from 1.
     pub fn attempt(&self) -> u32 {
         self.entry().failures.saturating_add(1)
     }
 
-    /// The earliest that its lease can end, or `None` if it was [deleted](super::WorkerBuilder::receive_and_delete).
+    /// The earliest time at which the lease can expire. `None` with
+    /// [`receive_and_delete`](super::WorkerBuilder::receive_and_delete), which has no leases.
     pub fn expires(&self) -> Option<Instant> {
-        let renewed = self.renewal.as_ref().and_then(|renewal| renewal.answered()?.ok());
-        self.until.map(|until| renewed.map_or(until, |renewed| renewed.max(until)))
-    }
-
-    /// Asks for a whole lease again. Once the queue has agreed, [`expires`](Self::expires) shows it.
-    pub fn renew(&mut self) -> Receipt {
-        if let Some(open) = self.renewal.as_ref().filter(|renewal| renewal.answered().is_none()) {
-            return open.clone();
+        let expires_at = self.expires_at?;
+        match self.last_renewal.as_ref().and_then(Receipt::result) {
+            Some(Ok(renewed)) => Some(renewed.max(expires_at)),
+            _ => Some(expires_at),
         }
-        self.until = self.expires();
-        let worker = self.worker.clone().expect("it is not settled");
-        let renewal = self.tell(worker, Verdict::Renew);
-        self.renewal.insert(renewal).clone()
     }
 
-    /// Ends it as done.
+    /// Asks the queue to restart the lease at its full length. Once the queue has confirmed that,
+    /// [`expires`](Self::expires) returns the new time.
+    pub fn renew(&mut self) -> Receipt {
+        if let Some(in_flight) = &self.last_renewal
+            && in_flight.result().is_none()
+        {
+            return in_flight.clone();
+        }
+        self.expires_at = self.expires();
+        let worker = self.worker.clone().expect("it is not settled");
+        let renewal = self.report(worker, Outcome::Renew);
+        self.last_renewal.insert(renewal).clone()
+    }
+
+    /// Acknowledges the job as done.
     #[inline]
     pub fn complete(self) -> Receipt {
-        self.settle(Verdict::Complete { result: None })
+        self.settle(Outcome::Complete { result: None })
     }
 
-    /// Ends it as done, with a result for [`Queue::result`](super::Queue::result).
+    /// Acknowledges the job as done, with a result for [`Queue::result`](super::Queue::result).
     pub fn complete_with(self, result: impl AsRef<[u8]>) -> Receipt {
         let result = result.as_ref();
         if result.len() > MAX_PAYLOAD {
             let error = JobError::TooLarge(result.len());
             let receipt = self.reject(&error);
-            return Receipt { answer: Err(error), ..receipt };
+            return Receipt { confirmation: Err(error), ..receipt };
         }
-        self.settle(Verdict::Complete { result: Some(Blob(result.into())) })
+        self.settle(Outcome::Complete { result: Some(Blob(result.into())) })
     }
 
-    /// Fails this attempt. The job is tried again after the queue's back-off, unless this was its last.
+    /// Fails this attempt. The job is retried after the queue's backoff, or becomes a dead letter if
+    /// this was its last attempt.
     pub fn abandon(self, reason: impl fmt::Display) -> Receipt {
-        self.settle(Verdict::Abandon { reason: reason.to_string(), pause_us: None })
+        self.settle(Outcome::Abandon { reason: reason.to_string(), backoff_us: None })
     }
 
-    /// As [`abandon`](Self::abandon), with a pause of the worker's choosing.
+    /// Like [`abandon`](Self::abandon), but waits for `pause` in place of the queue's backoff.
     pub fn abandon_for(self, pause: Duration, reason: impl fmt::Display) -> Receipt {
-        self.settle(Verdict::Abandon { reason: reason.to_string(), pause_us: Some(micros(pause)) })
+        self.settle(Outcome::Abandon {
+            reason: reason.to_string(),
+            backoff_us: Some(micros(pause)),
+        })
     }
 
-    /// Gives it back at once, and has no attempt counted.
+    /// Requeues the job at once, without counting an attempt.
     pub fn release(self) -> Receipt {
-        self.settle(Verdict::Release)
+        self.settle(Outcome::Release)
     }
 
-    /// Makes it a dead letter at once.
+    /// Makes the job a dead letter at once, with no further attempts.
     pub fn reject(self, reason: impl fmt::Display) -> Receipt {
-        self.settle(Verdict::Reject { reason: reason.to_string() })
+        self.settle(Outcome::Reject { reason: reason.to_string() })
     }
 
     #[inline]
-    fn settle(mut self, verdict: Verdict) -> Receipt {
+    fn settle(mut self, outcome: Outcome) -> Receipt {
         let worker = self.worker.take().expect("it is settled only once");
-        self.tell(worker, verdict)
+        self.report(worker, outcome)
     }
 
     #[inline]
-    fn tell(&self, worker: Worker, verdict: Verdict) -> Receipt {
-        let (answer, needs_step) =
-            worker.shared().bench.lock().settle(&self.grant, self.place, verdict);
-        if needs_step {
-            worker.shared().waker.wake_by_ref();
+    fn report(&self, worker: WorkerHandle, outcome: Outcome) -> Receipt {
+        let shared = worker.shared();
+        let (slot, needs_wake) = shared.state.lock().record_outcome(&self.received, outcome);
+        if needs_wake {
+            shared.waker.wake_by_ref();
         }
-        Receipt { worker, answer: Ok(answer), place: self.place }
+        Receipt { worker, confirmation: Ok(slot), index: self.received.index }
     }
 }
 
 impl Drop for Job {
     fn drop(&mut self) {
         if let Some(worker) = self.worker.take() {
-            self.tell(
-                worker,
-                Verdict::Abandon {
-                    reason: "its worker dropped it, or panicked".into(),
-                    pause_us: None,
-                },
-            );
+            let reason = "its worker dropped it, or panicked".into();
+            self.report(worker, Outcome::Abandon { reason, backoff_us: None });
         }
     }
 }
 
 impl Receipt {
-    /// If the word was taken, when a lease that it renewed ends.
-    fn answered(&self) -> Option<Result<Instant, JobError>> {
-        match self.answer.as_ref().map(|answer| answer.get()) {
-            Err(error) => Some(Err(error.clone())),
-            Ok(answer) => answer.map(|answer| match answer.refused.contains(&self.place) {
-                false => Ok(answer.until),
-                true if answer.is_repeat => Err(JobError::InDoubt),
-                true => Err(JobError::LeaseEnded),
-            }),
-        }
+    /// `None` until the queue has replied. For an accepted renewal, the value is the new expiry.
+    fn result(&self) -> Option<Result<Instant, JobError>> {
+        let confirmation = match &self.confirmation {
+            Ok(slot) => slot.get()?,
+            Err(error) => return Some(Err(error.clone())),
+        };
+        Some(if !confirmation.refused.contains(&self.index) {
+            Ok(confirmation.expires_at)
+        } else if confirmation.is_retry {
+            Err(JobError::InDoubt)
+        } else {
+            Err(JobError::LeaseEnded)
+        })
     }
 
-    /// Waits until the queue has taken it, and has that on its disk. [`Duration::ZERO`] only asks.
+    /// Waits until the queue has accepted the outcome and synced it to disk. With
+    /// [`Duration::ZERO`], checks without waiting.
     ///
     /// # Errors
-    /// If the lease had ended, or the time runs out, as it does while the queue is out of reach.
+    /// If the lease had already ended, or `timeout` passes, as it will while the queue is unreachable.
     pub fn wait(&self, timeout: Duration) -> Result<(), JobError> {
-        let (shared, patience) = (self.worker.shared(), Patience::new(Some(timeout)));
-        let mut bench = shared.bench.lock();
-        if self.answered().is_none() && !timeout.is_zero() && bench.hurry() {
+        let shared = self.worker.shared();
+        let deadline = Patience::new(Some(timeout));
+        let mut state = shared.state.lock();
+        // A thread is about to block on this outcome, so it should not linger in the worker.
+        if self.result().is_none() && !timeout.is_zero() && state.request_report() {
             shared.waker.wake_by_ref();
         }
         loop {
-            match self.answered() {
-                Some(answer) => return answer.map(drop),
-                None if bench.is_closed => return Err(JobError::Closed),
-                None => patience.wait(&shared.changed, &mut bench)?,
+            match self.result() {
+                Some(result) => return result.map(drop),
+                None if state.is_closed() => return Err(JobError::Closed),
+                None => deadline.wait(&shared.state_changed, &mut state)?,
             }
         }
     }
@@ -208,6 +223,6 @@ impl fmt::Debug for Job {
 
 impl fmt::Debug for Receipt {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Receipt").field(&self.answered().map(|answer| answer.map(drop))).finish()
+        f.debug_tuple("Receipt").field(&self.result().map(|result| result.map(drop))).finish()
     }
 }

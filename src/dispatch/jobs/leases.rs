@@ -1,4 +1,5 @@
-//! The leases that a queue has given out, in runs of consecutive jobs.
+//! The in-memory index of a queue's active leases. Consecutive jobs that were leased together share
+//! one record, a *run*.
 
 use std::collections::BTreeMap;
 use std::time::Instant;
@@ -8,53 +9,66 @@ use crate::base::time::earlier;
 
 #[derive(Default)]
 pub(super) struct Leases {
-    /// From a chunk and a first place, to the place after the last and the time at which they end.
-    runs: BTreeMap<(u64, u32), (u32, Instant)>,
-    /// No lease ends before this.
-    pub first_end: Option<Instant>,
-    /// A lease from before the store was opened may last until this, so a renewal must too.
-    pub inherited_end: Option<Instant>,
+    /// Keyed by chunk number and the index of the run's first job.
+    runs: BTreeMap<(u64, u32), Run>,
+    /// A lower bound: no lease expires before this. Only [`Self::expire`] makes it exact again.
+    pub earliest_expiry: Option<Instant>,
+    /// When the leases that were recovered as the store opened expire. Those may be longer than the
+    /// configured lease, and a renewal must not shorten them.
+    pub recovered_expiry: Option<Instant>,
+}
+
+#[derive(Clone, Copy)]
+struct Run {
+    /// The index after the run's last job.
+    end: u32,
+    expires_at: Instant,
 }
 
 impl Leases {
-    pub fn add(&mut self, span: Span, until: Instant) {
-        self.runs.insert((span.chunk, span.first), (span.places().end, until));
-        self.first_end = earlier(self.first_end, Some(until));
+    pub fn add(&mut self, span: Span, expires_at: Instant) {
+        self.runs.insert((span.chunk, span.first), Run { end: span.indexes().end, expires_at });
+        self.earliest_expiry = earlier(self.earliest_expiry, Some(expires_at));
     }
 
-    pub fn of(&self, chunk: u64) -> impl Iterator<Item = Span> {
+    pub fn in_chunk(&self, chunk: u64) -> impl Iterator<Item = Span> {
         self.runs
             .range((chunk, 0)..=(chunk, u32::MAX))
-            .map(move |(&(_, first), &(end, _))| Span::of(chunk, first..end))
+            .map(move |(&(_, first), run)| Span::new(chunk, first..run.end))
     }
 
-    /// Ends the leases within `span`, and returns those that there were, in order.
-    pub fn take(&mut self, span: Span) -> Vec<Span> {
-        let (chunk, wanted, mut taken) = (span.chunk, span.places(), Vec::new());
-        while let Some((&(_, first), &(end, until))) =
+    /// Removes the leases within `span`, and returns them in order. A run that is only partly
+    /// within `span` is split.
+    pub fn remove(&mut self, span: Span) -> Vec<Span> {
+        let chunk = span.chunk;
+        let wanted = span.indexes();
+        let mut removed = Vec::new();
+        while let Some((&(_, first), &Run { end, expires_at })) =
             self.runs.range((chunk, 0)..(chunk, wanted.end)).next_back()
             && end > wanted.start
             && !wanted.is_empty()
         {
             self.runs.remove(&(chunk, first));
-            for kept in
-                [first..wanted.start, wanted.end..end].into_iter().filter(|kept| !kept.is_empty())
-            {
-                self.runs.insert((chunk, kept.start), (kept.end, until));
+            for kept in [first..wanted.start, wanted.end..end] {
+                if !kept.is_empty() {
+                    self.runs.insert((chunk, kept.start), Run { end: kept.end, expires_at });
+                }
             }
-            taken.push(Span::of(chunk, first.max(wanted.start)..end.min(wanted.end)));
+            removed.push(Span::new(chunk, first.max(wanted.start)..end.min(wanted.end)));
         }
-        taken.reverse();
-        taken
+        removed.reverse();
+        removed
     }
 
-    /// Ends the leases whose time has come, and returns them.
+    /// Removes and returns the leases that have expired. This scans every run.
     pub fn expire(&mut self, now: Instant) -> Vec<Span> {
-        let over = self.runs.extract_if(.., |_, &mut (_, until)| until <= now);
-        let over =
-            Vec::from_iter(over.map(|((chunk, first), (end, _))| Span::of(chunk, first..end)));
-        self.first_end = self.runs.values().map(|&(_, until)| until).min();
-        over
+        let expired = self
+            .runs
+            .extract_if(.., |_, run| run.expires_at <= now)
+            .map(|((chunk, first), run)| Span::new(chunk, first..run.end))
+            .collect();
+        self.earliest_expiry = self.runs.values().map(|run| run.expires_at).min();
+        expired
     }
 }
 
@@ -63,13 +77,15 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_lease_is_taken_once_however_the_runs_are_cut() {
-        let (mut leases, now) = (Leases::default(), Instant::now());
-        [0..4, 6..9].into_iter().for_each(|places| leases.add(Span::of(7, places), now));
-        assert_eq!(leases.take(Span::of(7, 2..7)), [Span::of(7, 2..4), Span::of(7, 6..7)]);
-        assert_eq!(leases.take(Span::of(7, 2..7)), []);
-        assert_eq!(leases.take(Span::of(7, 1..1)), []);
-        assert_eq!(leases.take(Span { chunk: 8, first: 0, count: u32::MAX }), []);
-        assert_eq!(leases.expire(now), [Span::of(7, 0..2), Span::of(7, 7..9)]);
+    fn a_lease_is_removed_once_however_the_runs_are_split() {
+        let mut leases = Leases::default();
+        let now = Instant::now();
+        leases.add(Span::new(7, 0..4), now);
+        leases.add(Span::new(7, 6..9), now);
+        assert_eq!(leases.remove(Span::new(7, 2..7)), [Span::new(7, 2..4), Span::new(7, 6..7)]);
+        assert_eq!(leases.remove(Span::new(7, 2..7)), []);
+        assert_eq!(leases.remove(Span::new(7, 1..1)), []);
+        assert_eq!(leases.remove(Span { chunk: 8, first: 0, count: u32::MAX }), []);
+        assert_eq!(leases.expire(now), [Span::new(7, 0..2), Span::new(7, 7..9)]);
     }
 }

@@ -1,37 +1,41 @@
-//! Setting up a queue, and the application's view of one that runs.
+//! The public API of a queue: its builder, and the handle to one that is running.
 
 use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
-use std::task::Waker;
 use std::time::Duration;
 
-use parking_lot::{Condvar, Mutex, MutexGuard};
 use redb::ReadableTable;
 
-use super::books::{RESULTS, Rules};
+use super::dead_letters::{DeadLetters, find_dead_letter};
 use super::dispatcher::Dispatcher;
+use super::error::JobError;
 use super::file::StoreFile;
+use super::id::JobId;
 use super::message::{QUEUE, WORKER};
+use super::queue_shared::{OnDeath, QueueShared};
+use super::settings::QueueSettings;
 use super::sink::QueueSink;
 use super::store::Store;
-use super::{DeadLetters, JobError, JobId, Tally, dead};
+use super::store_state::Tally;
+use super::tables::RESULTS;
 use crate::base::patience::Patience;
 use crate::channel::Channel;
-use crate::dispatch::{LONGEST, Setup, channel, in_range};
+use crate::dispatch::consumer_setup::ConsumerSetup;
+use crate::dispatch::limits::MAX_DURATION;
+use crate::dispatch::sessions::open_channel;
+use crate::error::in_range;
 use crate::task::Place;
-use crate::{Consumer, ConsumerBuilder, Error, Followed, MIB, Node};
+use crate::{Consumer, ConsumerBuilder, Error, Followed, Node};
 
-/// A queue that is being set up, from [`Queue::builder`].
+/// Configures a queue. Get one from [`Queue::builder`].
 #[must_use = "a queue does nothing until it is run"]
 pub struct QueueBuilder {
     name: String,
-    setup: Setup,
-    rules: Rules,
+    consumer_setup: ConsumerSetup,
+    settings: QueueSettings,
     on_death: Option<OnDeath>,
 }
-
-type OnDeath = Box<dyn Fn(&JobId, &str) + Send + Sync>;
 
 impl QueueBuilder {
     /// Takes the ops of the producers that match, as [`ConsumerBuilder::from`] does.
@@ -40,49 +44,54 @@ impl QueueBuilder {
         self.consumer(move |consumer| consumer.from(&pattern))
     }
 
-    /// Sets up the queue's consumer further, such as with a filter or a place to start.
+    /// Sets further options on the queue's consumer, such as a filter or where to start.
     pub fn consumer(
         mut self,
         setup: impl Fn(ConsumerBuilder) -> ConsumerBuilder + Send + 'static,
     ) -> Self {
-        self.setup.push(setup);
+        self.consumer_setup.push(setup);
         self
     }
 
-    /// Sets how long a worker has for a job, unless it renews that: 30 s by default, from 50 ms to a day.
+    /// Sets the lease (the visibility timeout): how long a worker may hold a job without renewing it.
+    /// It is 30 s by default, and from 50 ms to a day.
     pub fn lease(mut self, lease: Duration) -> Self {
-        self.rules.lease = lease;
+        self.settings.lease = lease;
         self
     }
 
-    /// Sets how often a job is abandoned or runs out of time before it is dead: 5 by default.
+    /// Sets how many attempts a job gets before it becomes a dead letter: 5 by default. An attempt
+    /// fails when the job is abandoned or its lease expires.
     pub fn attempts(mut self, attempts: u32) -> Self {
-        self.rules.attempts = attempts;
+        self.settings.max_attempts = attempts;
         self
     }
 
-    /// Sets the pause after a job is first abandoned, and the most that it doubles to: 1 s and 5 min by default.
+    /// Sets the delay before an abandoned job is retried. It starts at `first`, and doubles with each
+    /// failure up to `longest`: 1 s and 5 min by default.
     pub fn backoff(mut self, first: Duration, longest: Duration) -> Self {
-        (self.rules.first_pause, self.rules.longest_pause) = (first, longest.min(LONGEST));
+        self.settings.initial_backoff = first;
+        self.settings.max_backoff = longest.min(MAX_DURATION);
         self
     }
 
-    /// Sets the bytes of jobs and dead letters beyond which no more are taken in: 1 GiB by default.
+    /// Sets how many bytes of jobs and dead letters make the queue full: 1 GiB by default.
     ///
-    /// Ops then wait in their producer's ring, in order, whatever their priority.
+    /// A full queue stops consuming. New ops then wait in their producer's ring, in order, whatever
+    /// their priority.
     pub fn capacity(mut self, bytes: u64) -> Self {
-        self.rules.capacity = bytes;
+        self.settings.capacity_bytes = bytes;
         self
     }
 
-    /// Has `report` called with the id and the reason of each job that becomes a dead letter. It
-    /// runs on the queue's own threads, so it must be brief. Each death is also sent to `tracing`.
+    /// Sets a callback for each job that becomes a dead letter, with the job's id and the reason. It
+    /// runs on the queue's own threads, so it must be quick. Dead letters are also logged to `tracing`.
     pub fn on_death(mut self, report: impl Fn(&JobId, &str) + Send + Sync + 'static) -> Self {
         self.on_death = Some(Box::new(report));
         self
     }
 
-    /// Opens the queue's store in `dir`, or makes one there, and serves every worker that links with `node`.
+    /// Opens or creates the queue's store in `dir`, and serves every worker that is connected to `node`.
     ///
     /// # Errors
     /// If the store cannot be opened, a name or a setting is not valid, or the node has a queue or a
@@ -91,11 +100,12 @@ impl QueueBuilder {
         self.run_with(node, || Store::in_dir(dir.as_ref()))
     }
 
+    /// Runs the queue on a simulated disk.
     #[cfg(test)]
     pub(crate) fn run_on(
         self,
         node: &Node,
-        storage: impl super::store::Storage + 'static,
+        storage: impl super::storage::Storage + 'static,
     ) -> Result<Queue, Error> {
         self.run_with(node, || Store::new(Box::new(storage), "the queue".into()))
     }
@@ -103,28 +113,34 @@ impl QueueBuilder {
     fn run_with(
         self,
         node: &Node,
-        open: impl FnOnce() -> Result<Store, String>,
+        open_store: impl FnOnce() -> Result<Store, String>,
     ) -> Result<Queue, Error> {
-        let Self { name, setup, rules, on_death } = self;
-        in_range("a lease", rules.lease, Duration::from_millis(50)..=Duration::from_secs(86_400))?;
-        in_range("the number of attempts", rules.attempts, 1..=u32::MAX)?;
-        in_range("a queue's capacity", rules.capacity, 1..=u64::MAX)?;
-        let channel = channel(node, &name, [QUEUE, WORKER])?;
-        let store =
-            open().map_err(|fault| Error::Sink(fault.into())).inspect_err(|_| channel.close())?;
+        let Self { name, consumer_setup, settings, on_death } = self;
+        in_range(
+            "a lease",
+            settings.lease,
+            Duration::from_millis(50)..=Duration::from_secs(86_400),
+        )?;
+        in_range("the number of attempts", settings.max_attempts, 1..=u32::MAX)?;
+        in_range("a queue's capacity", settings.capacity_bytes, 1..=u64::MAX)?;
+        let channel = open_channel(node, &name, QUEUE, WORKER)?;
+        let store = open_store()
+            .map_err(|fault| Error::Sink(fault.into()))
+            .inspect_err(|_| channel.close())?;
         let task = node.task(&format!("queue {name:?}"), Place::Thread);
         channel.set_waker(task.waker());
-        let shared = Arc::new(Shared { on_death, ..Shared::new(store, rules, task.waker()) });
+        let shared = Arc::new(QueueShared::new(store, settings, task.waker(), on_death));
         let dispatcher = Dispatcher::new(shared.clone(), channel.clone());
-        let intake =
-            QueueSink { shared: shared.clone(), checkpoint: Default::default(), opening: 0 };
-        // Held meanwhile, so that the first commit can pause the consumer.
-        let mut consumer = shared.consumer.lock();
-        let running =
-            setup.apply(node.consumer(&name)).run(intake).map(|running| *consumer = Some(running));
-        drop(consumer);
-        running.and_then(|()| task.run(dispatcher))?;
-        shared.has_changed(shared.store.lock());
+        let sink = QueueSink::new(shared.clone());
+        {
+            // Locked before the consumer starts, so that even its first commit finds the handle here
+            // and can pause it.
+            let mut consumer = shared.consumer.lock();
+            *consumer = Some(consumer_setup.apply(node.consumer(&name)).run(sink)?);
+        }
+        task.run(dispatcher)?;
+        // The store may already be full, in which case the consumer must be paused now.
+        shared.after_commit(shared.store.lock());
         Ok(Queue { name, shared, channel })
     }
 }
@@ -132,83 +148,23 @@ impl QueueBuilder {
 /// One subscription to some producers, whose workers compete for its jobs.
 ///
 /// Several queues on one producer each get every job. Dropping the handle leaves it running until
-/// its node shuts down. [`Node::find_consumer`] has its consumer, under its name, to resolve a halt.
+/// its node shuts down. To resolve a halt, get the queue's consumer by passing the queue's name to
+/// [`Node::find_consumer`].
 #[derive(Clone)]
 pub struct Queue {
     name: String,
-    shared: Arc<Shared>,
+    shared: Arc<QueueShared>,
     channel: Channel,
 }
 
-pub(super) struct Shared {
-    pub store: Mutex<Store>,
-    changed: Condvar,
-    pub rules: Rules,
-    pub waker: Waker,
-    consumer: Mutex<Option<Consumer>>,
-    on_death: Option<OnDeath>,
-}
-
-impl Shared {
-    pub fn new(store: Store, rules: Rules, waker: Waker) -> Self {
-        Self {
-            store: Mutex::new(store),
-            changed: Condvar::new(),
-            rules,
-            waker,
-            consumer: Mutex::default(),
-            on_death: None,
-        }
-    }
-
-    /// Call after each commit. The lock goes to whoever has waited for it longest.
-    pub fn has_changed(&self, mut store: MutexGuard<'_, Store>) {
-        match &*self.consumer.lock() {
-            Some(consumer) if store.tally.bytes >= self.rules.capacity => consumer.pause(
-                "its queue is full: add workers, discard dead letters, or raise its capacity",
-            ),
-            consumer => consumer.iter().for_each(Consumer::resume),
-        }
-        let deaths = store.take_deaths();
-        MutexGuard::unlock_fair(store);
-        self.changed.notify_all();
-        self.waker.wake_by_ref();
-        for (id, reason) in deaths {
-            tracing::warn!("job {id} is dead: {reason}");
-            self.on_death.iter().for_each(|report| report(&id, &reason));
-        }
-    }
-
-    /// Has the consumer sync and stop, after which the store is closed.
-    pub fn stop(&self) {
-        let consumer = self.consumer.lock().take();
-        consumer.iter().for_each(Consumer::ask_to_close);
-    }
-
-    pub fn close(&self) {
-        self.store.lock().close();
-        self.changed.notify_all();
-        self.waker.wake_by_ref();
-    }
-}
-
-impl Rules {
-    pub const DEFAULT: Self = Self {
-        lease: Duration::from_secs(30),
-        attempts: 5,
-        first_pause: Duration::from_secs(1),
-        longest_pause: Duration::from_secs(300),
-        capacity: 1024 * MIB,
-    };
-}
-
 impl Queue {
-    /// Begins a queue. Workers ask for it by this name, and to producers it is a consumer of this name.
+    /// Starts building a queue. Workers find it by this name, and producers see it as a consumer with
+    /// this name.
     pub fn builder(name: &str) -> QueueBuilder {
         QueueBuilder {
             name: name.into(),
-            setup: Setup::default(),
-            rules: Rules::DEFAULT,
+            consumer_setup: ConsumerSetup::default(),
+            settings: QueueSettings::default(),
             on_death: None,
         }
     }
@@ -216,21 +172,22 @@ impl Queue {
     /// Checks every page of the store in `dir`, and changes nothing. Returns whether there is a store.
     ///
     /// # Errors
-    /// If it is in use or damaged, or lacks something that was synced.
+    /// If the store is in use or damaged, or has lost a commit that was synced.
     pub fn verify(dir: impl AsRef<Path>) -> Result<bool, JobError> {
         let dir = dir.as_ref();
         let failed = |fault| JobError::Store(format!("cannot open the queue in {dir:?}: {fault}"));
-        StoreFile::verify(dir).map_err(failed).map(|()| StoreFile::exists(dir))
+        StoreFile::verify(dir).map_err(failed)?;
+        Ok(StoreFile::exists(dir))
     }
 
-    /// Its name.
+    /// The queue's name.
     pub fn name(&self) -> &str {
         &self.name
     }
 
-    /// Counts the jobs that it has taken in.
+    /// How many of the queue's jobs are in each state.
     pub fn tally(&self) -> Tally {
-        self.shared.store.lock().tally
+        self.shared.store.lock().tally()
     }
 
     /// How long the oldest job that is due has waited for a worker, or `None` if no job is due.
@@ -241,46 +198,50 @@ impl Queue {
         self.shared.store.lock().longest_wait().map_err(JobError::Store)
     }
 
-    /// How far it has taken in each producer, as [`Consumer::producers`] says.
+    /// The queue's progress in each producer, as from [`Consumer::producers`].
     pub fn producers(&self) -> Vec<Followed> {
         self.shared.consumer.lock().as_ref().map_or_else(Vec::new, Consumer::producers)
     }
 
-    /// The nodes that have a worker for it now, by name.
+    /// The names of the nodes whose workers are connected to this queue now.
     pub fn workers(&self) -> Vec<String> {
         self.channel.senders().iter().map(|worker| worker.peer().into()).collect()
     }
 
-    /// Its dead letters.
+    /// The queue's dead letters.
     pub fn dead_letters(&self) -> DeadLetters {
-        DeadLetters(self.shared.clone())
+        DeadLetters::new(self.shared.clone())
     }
 
     /// Waits for a job to be [completed with a result](super::Job::complete_with). The latest 64 MiB
-    /// of results are kept, also over a restart.
+    /// of results are kept, even across a restart.
     ///
     /// # Errors
-    /// If the job is dead, or the time runs out, as it does for one that was completed without a result.
+    /// If the job is a dead letter, or `timeout` passes. Waiting for a job that was completed without
+    /// a result always times out.
     pub fn result(&self, id: &JobId, timeout: Duration) -> Result<Vec<u8>, JobError> {
-        let (patience, mut store) = (Patience::new(Some(timeout)), self.shared.store.lock());
+        let deadline = Patience::new(Some(timeout));
+        let mut store = self.shared.store.lock();
         while !store.is_closed() {
             let found = store.read(|tx| {
-                let result =
+                let completed =
                     tx.open_table(RESULTS)?.get(id.key())?.map(|row| Ok(row.value().to_vec()));
-                Ok(result.or(dead::find(tx, id)?.map(|letter| Err(JobError::Dead(letter.reason)))))
+                let dead =
+                    find_dead_letter(tx, id)?.map(|letter| Err(JobError::Dead(letter.reason)));
+                Ok(completed.or(dead))
             });
             match found.map_err(JobError::Store)? {
-                Some(outcome) => return outcome,
-                None => patience.wait(&self.shared.changed, &mut store)?,
+                Some(result) => return result,
+                None => deadline.wait(&self.shared.store_changed, &mut store)?,
             }
         }
         Err(JobError::Closed)
     }
 
-    /// Stops it, and lets go of its directory. Leases that are out still hold when it is next run.
+    /// Stops the queue, and unlocks its directory. Active leases are still valid when it is next run.
     ///
     /// # Errors
-    /// If its store had failed. The producers then still have what it lacks.
+    /// If the store had failed. The producers then still hold the ops that it could not store.
     pub fn close(self) -> Result<(), Error> {
         let consumer = self.shared.consumer.lock().take();
         let stopped = consumer.map_or(Ok(()), Consumer::close);
@@ -291,7 +252,7 @@ impl Queue {
 
 impl fmt::Debug for QueueBuilder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("QueueBuilder").field(&self.name).field(&self.rules).finish()
+        f.debug_tuple("QueueBuilder").field(&self.name).field(&self.settings).finish()
     }
 }
 

@@ -1,31 +1,38 @@
-//! The sink through which ops enter a queue.
+//! The sink of a queue's consumer. It stores ops as jobs in the same transaction as the consumer's
+//! checkpoint, so each op is enqueued exactly once.
 
 use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
 use redb::Durability;
 
-use super::books::Books;
-use super::entry::{Entry, Head};
-use super::order::terms;
-use super::queue::Shared;
+use super::entry::{ChunkHeader, Entry};
+use super::new_job::Schedule;
+use super::queue_shared::QueueShared;
 use super::store::Store;
+use super::transaction::Transaction;
 use crate::base::time::Now;
-use crate::dispatch::rank;
+use crate::dispatch::codec::priority_to_rank;
 use crate::wire::Name;
 use crate::{Batch, Checkpoint, Fault, Group, Sink};
 
 pub(super) struct QueueSink {
-    pub shared: Arc<Shared>,
-    pub checkpoint: Checkpoint,
-    /// The opening of the store from which that was loaded.
-    pub opening: u64,
+    shared: Arc<QueueShared>,
+    checkpoint: Checkpoint,
+    /// The store's [generation](Store::generation) when `checkpoint` was loaded.
+    generation: u64,
 }
 
 impl QueueSink {
-    fn check(&self, store: &mut Store) -> Result<(), Fault> {
-        store.open()?;
-        if store.openings == self.opening {
+    pub fn new(shared: Arc<QueueShared>) -> Self {
+        Self { shared, checkpoint: Checkpoint::default(), generation: 0 }
+    }
+
+    /// Fails if the store has been reopened, because it may have lost commits that were not synced.
+    /// The error makes the consumer load its checkpoint again, and resume from there.
+    fn check_generation(&self, store: &mut Store) -> Result<(), Fault> {
+        store.ensure_open()?;
+        if store.generation() == self.generation {
             Ok(())
         } else {
             Err("the queue's store has been opened again".into())
@@ -36,48 +43,56 @@ impl QueueSink {
 impl Sink for QueueSink {
     fn load(&mut self) -> Result<Checkpoint, Fault> {
         let mut store = self.shared.store.lock();
-        (self.checkpoint, self.opening) = (store.checkpoint()?, store.openings);
+        self.checkpoint = store.checkpoint()?;
+        self.generation = store.generation();
         Ok(self.checkpoint.clone())
     }
 
     fn commit(&mut self, group: Group<'_>) -> Result<(), Fault> {
         let mut store = self.shared.store.lock();
-        self.check(&mut store)?;
+        self.check_generation(&mut store)?;
         self.checkpoint.apply(&group);
-        store.write(Durability::None, |books| {
-            group.batches().try_for_each(|batch| admit(batch, books))?;
-            books.set_checkpoint(&self.checkpoint)
+        store.write(Durability::None, |tx| {
+            for batch in group.batches() {
+                enqueue_batch(batch, tx)?;
+            }
+            tx.set_checkpoint(&self.checkpoint)
         })?;
-        self.shared.has_changed(store);
+        self.shared.after_commit(store);
         Ok(())
     }
 
     fn sync(&mut self) -> Result<(), Fault> {
         let mut store = self.shared.store.lock();
-        self.check(&mut store)?;
+        self.check_generation(&mut store)?;
         Ok(store.sync()?)
     }
 }
 
-/// The queue lasts as long as its consumer.
+/// The sink is dropped when the consumer stops, and that ends the whole queue.
 impl Drop for QueueSink {
     fn drop(&mut self) {
-        self.shared.close();
+        self.shared.close_store();
     }
 }
 
-fn admit(batch: &Batch, books: &mut Books<'_>) -> Result<(), Fault> {
-    let (now, mut headers) = (UNIX_EPOCH + Duration::from_micros(Now::read().wall_us), Vec::new());
+/// Enqueues each op as a job, or stores it as a dead letter if it is not a valid job.
+fn enqueue_batch(batch: &Batch, tx: &mut Transaction<'_>) -> Result<(), Fault> {
+    let now = UNIX_EPOCH + Duration::from_micros(Now::read().wall_us);
     let producer = Name::new(batch.producer())?;
-    let mut head = Head { producer, rank: 0, due_us: 0, epoch: batch.from().epoch };
+    // Both are reused for every op.
+    let mut header = ChunkHeader { producer, rank: 0, due_us: 0, epoch: batch.from().epoch };
+    let mut buffer = Vec::new();
     for op in batch.ops() {
-        let terms = terms(&op, now);
-        let (priority, delay) = *terms.as_ref().unwrap_or(&(0, Duration::ZERO));
-        (head.rank, head.due_us, head.epoch) =
-            (rank(priority), books.after(delay), op.position().epoch);
-        match terms {
-            Ok(_) => books.add(&head, Entry::of(&op, &mut headers))?,
-            Err(reason) => books.bury(&head, Entry::of(&op, &mut headers), &reason)?,
+        let parsed = Schedule::of(&op, now);
+        let schedule = parsed.as_ref().copied().unwrap_or_default();
+        header.rank = priority_to_rank(schedule.priority);
+        header.due_us = tx.due_after(schedule.remaining_delay);
+        header.epoch = op.position().epoch;
+        let entry = Entry::from_op(&op, &mut buffer);
+        match parsed {
+            Ok(_) => tx.enqueue(&header, entry)?,
+            Err(reason) => tx.add_dead_letter(&header, entry, &reason)?,
         }
     }
     Ok(())

@@ -1,143 +1,78 @@
-//! A queue's store: opening it, and its transactions.
+//! A queue's store: runs transactions, and reopens the database after a failure.
 //!
-//! After any failure it is closed, and everything is read again from what the disk holds.
+//! After any failure or panic, the database and all in-memory state are dropped. The next use
+//! recovers them from the disk, so memory never disagrees with what was committed.
 
 use std::path::Path;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use redb::{
-    Database, Durability, ReadTransaction, ReadableDatabase, ReadableTable, TableDefinition,
-};
+use redb::{Durability, ReadTransaction, ReadableDatabase, ReadableTable};
 
-use super::JobId;
-use super::books::{Books, LEASED, WAITING};
 use super::file::StoreFile;
-use super::leases::Leases;
-use super::message::Span;
+use super::id::JobId;
+use super::open_store::OpenStore;
+use super::storage::Storage;
+use super::store_state::Tally;
+use super::tables::{CHECKPOINT_KEY, META, STATE_KEY, WAITING};
+use super::transaction::Transaction;
 use crate::base::fault::guarded;
 use crate::base::time::Now;
-use crate::dispatch::{decode, duration, encode};
-use crate::wire::{fields, micros};
+use crate::dispatch::codec::encode;
+use crate::dispatch::limits::capped_duration;
 use crate::{Checkpoint, Fault};
 
-pub(super) const META: TableDefinition<&str, &[u8]> = TableDefinition::new("meta");
-const STATE: &str = "state";
-pub(super) const CHECKPOINT: &str = "checkpoint";
-
-pub(super) const DAMAGED: &str = "a row is damaged";
-
-/// Where a store's database lies: a file, or a simulated disk.
-pub(crate) trait Storage: Send {
-    fn open(&mut self) -> Result<Database, Fault>;
-
-    /// Is called after each synced commit, before anybody hears of it.
-    fn note_commit(&mut self, _store: u64, _clock_us: u64) -> Result<(), Fault> {
-        Ok(())
-    }
-}
-
-impl<F: Fn() -> Result<Database, Fault> + Send> Storage for F {
-    fn open(&mut self) -> Result<Database, Fault> {
-        self()
-    }
-}
-
-/// How many of a queue's jobs are in each state.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Tally {
-    /// Due, delayed, or pausing before another attempt.
-    pub waiting: u64,
-    /// With a worker.
-    pub leased: u64,
-    /// Ever.
-    pub completed: u64,
-    /// Dead letters that have been neither replayed nor discarded.
-    pub dead: u64,
-    /// What all but the completed take, against the queue's capacity.
-    pub bytes: u64,
-}
-
-fields!(Tally { waiting, leased, completed, dead, bytes });
-
-/// What each transaction stores anew.
-#[derive(Clone, Debug, Default)]
-pub(super) struct State {
-    pub id: u64,
-    pub last_chunk: u64,
-    /// The queue's own clock, which no step of the wall clock moves while it runs; and the wall clock then.
-    pub clock_us: u64,
-    pub wall_us: u64,
-    /// No lease that is out was given or renewed for longer.
-    pub lease_us: u64,
-    pub results_len: u64,
-    pub tally: Tally,
-}
-
-fields!(State { id, last_chunk, clock_us, wall_us, lease_us, results_len, tally });
-
-impl State {
-    /// That of the last commit, unless there has been none.
-    pub fn read(database: &Database) -> Result<Option<Self>, Fault> {
-        let tx = database.begin_write()?;
-        let table = tx.open_table(META)?;
-        let row = table.get(STATE)?;
-        row.map(|row| Ok(decode(row.value()).ok_or(DAMAGED)?.0)).transpose()
-    }
-}
-
 pub(super) struct Store {
-    /// Absent once it has been closed for good.
+    /// `None` once the store has been closed for good.
     storage: Option<Box<dyn Storage>>,
-    place: String,
-    open: Option<Open>,
-    /// Commits that were not durable may not have outlasted the opening that they were made in.
-    pub openings: u64,
-    /// As of the last commit.
-    pub tally: Tally,
-}
-
-pub(super) struct Open {
-    database: Database,
-    pub state: State,
-    pub leases: Leases,
-    /// No waiting job is due before this.
-    pub first_due_us: Option<u64>,
-    /// The jobs that have died and have not been reported yet, each with the reason.
-    pub deaths: Vec<(JobId, String)>,
-    /// A reading of the queue's clock.
-    clock: (Instant, u64),
-    is_synced: bool,
+    /// Names the store in error messages.
+    description: String,
+    /// `None` after a failure, until the store is next used.
+    open: Option<OpenStore>,
+    generation: u64,
+    tally: Tally,
 }
 
 impl Store {
     pub fn in_dir(dir: &Path) -> Result<Self, String> {
-        let place = format!("the queue in {dir:?}");
+        let description = format!("the queue in {dir:?}");
         let file =
-            StoreFile::claim(dir).map_err(|fault| format!("cannot open {place}: {fault}"))?;
-        Self::new(Box::new(file), place)
+            StoreFile::claim(dir).map_err(|fault| format!("cannot open {description}: {fault}"))?;
+        Self::new(Box::new(file), description)
     }
 
-    pub fn new(storage: Box<dyn Storage>, place: String) -> Result<Self, String> {
+    pub fn new(storage: Box<dyn Storage>, description: String) -> Result<Self, String> {
         let mut store = Self {
             storage: Some(storage),
-            place,
+            description,
             open: None,
-            openings: 0,
+            generation: 0,
             tally: Tally::default(),
         };
-        store.open()?;
+        store.ensure_open()?;
         Ok(store)
     }
 
-    pub fn open(&mut self) -> Result<&mut Open, String> {
+    /// How many times the database has been opened. When this changes, commits that were not synced
+    /// may have been lost.
+    pub fn generation(&self) -> u64 {
+        self.generation
+    }
+
+    /// The counts as of the last commit. They stay available while the store is failing.
+    pub fn tally(&self) -> Tally {
+        self.tally
+    }
+
+    pub fn ensure_open(&mut self) -> Result<&mut OpenStore, String> {
         if self.open.is_none() {
+            let description = &self.description;
             let storage =
-                self.storage.as_mut().ok_or_else(|| format!("{} has been closed", self.place))?;
-            let open = guarded(|| Open::new(storage.open()?, Now::read()));
-            self.open = Some(open.map_err(|fault| format!("cannot open {}: {fault}", self.place))?);
-            self.openings += 1;
-            self.write(Durability::Immediate, |books| books.insist())?;
+                self.storage.as_mut().ok_or_else(|| format!("{description} has been closed"))?;
+            let open = guarded(|| OpenStore::recover(storage.open()?, Now::read()))
+                .map_err(|fault| format!("cannot open {description}: {fault}"))?;
+            self.open = Some(open);
+            self.generation += 1;
+            self.write(Durability::Immediate, |tx| tx.force_commit())?;
         }
         Ok(self.open.as_mut().expect("it has just been opened"))
     }
@@ -146,56 +81,63 @@ impl Store {
         &mut self,
         read: impl FnOnce(&ReadTransaction) -> Result<T, Fault>,
     ) -> Result<T, String> {
-        self.with(|open, _| read(&open.database.begin_read()?))
+        self.with_open(|open, _| read(&open.database.begin_read()?))
     }
 
-    /// Commits what `change` does, unless it has changed nothing.
+    /// Runs `change` in a transaction, and commits if it changed anything.
     pub fn write<T>(
         &mut self,
         durability: Durability,
-        change: impl FnOnce(&mut Books<'_>) -> Result<T, Fault>,
+        change: impl FnOnce(&mut Transaction<'_>) -> Result<T, Fault>,
     ) -> Result<T, String> {
-        self.with(|open, storage| {
-            let (mut tx, now) = (open.database.begin_write()?, Now::read());
-            tx.set_durability(durability)?;
-            (open.state.clock_us, open.state.wall_us) = (open.clock_us(now.instant), now.wall_us);
-            let mut books = Books::new(&tx, open, now.instant)?;
-            let result = change(&mut books)?;
-            if books.close()? {
-                tx.open_table(META)?.insert(STATE, &*encode(&open.state, &[]))?;
-                tx.commit()?;
+        self.with_open(|open, storage| {
+            let mut redb_tx = open.database.begin_write()?;
+            let now = Now::read();
+            redb_tx.set_durability(durability)?;
+            open.state.clock_us = open.clock_us(now.instant);
+            open.state.wall_us = now.wall_us;
+
+            let mut tx = Transaction::new(&redb_tx, open, now.instant)?;
+            let result = change(&mut tx)?;
+            let needs_commit = tx.finish()?;
+            if needs_commit {
+                redb_tx.open_table(META)?.insert(STATE_KEY, &*encode(&open.state, &[]))?;
+                redb_tx.commit()?;
                 open.is_synced = matches!(durability, Durability::Immediate);
                 if open.is_synced {
-                    storage.note_commit(open.state.id, open.state.clock_us)?;
+                    storage.record_commit(open.state.id, open.state.clock_us)?;
                 }
             }
             Ok(result)
         })
     }
 
-    fn with<T>(
+    /// Runs `work` on the open store, which is put back only if `work` succeeds.
+    fn with_open<T>(
         &mut self,
-        work: impl FnOnce(&mut Open, &mut dyn Storage) -> Result<T, Fault>,
+        work: impl FnOnce(&mut OpenStore, &mut dyn Storage) -> Result<T, Fault>,
     ) -> Result<T, String> {
-        self.open()?;
+        self.ensure_open()?;
         let mut open = self.open.take().expect("it has just been opened");
         let storage = self.storage.as_deref_mut().expect("it has just been opened");
         let done = guarded(move || work(&mut open, storage).map(|result| (result, open)));
         let (result, open) = done.map_err(|fault| {
             format!(
                 "{} has failed: {fault}. It is tried again, and takes no more jobs meanwhile",
-                self.place
+                self.description
             )
         })?;
-        (self.tally, self.open) = (open.state.tally, Some(open));
+        self.tally = open.state.tally;
+        self.open = Some(open);
         Ok(result)
     }
 
+    /// Makes every commit so far durable.
     pub fn sync(&mut self) -> Result<(), String> {
-        if self.open()?.is_synced {
+        if self.ensure_open()?.is_synced {
             Ok(())
         } else {
-            self.write(Durability::Immediate, |books| books.insist())
+            self.write(Durability::Immediate, |tx| tx.force_commit())
         }
     }
 
@@ -203,29 +145,34 @@ impl Store {
         self.read(|tx| {
             let stored = tx
                 .open_table(META)?
-                .get(CHECKPOINT)?
+                .get(CHECKPOINT_KEY)?
                 .map(|row| Checkpoint::from_bytes(row.value()));
             Ok(stored.transpose()?.unwrap_or_default())
         })
     }
 
-    /// A transaction that failed has taken its deaths with it.
-    pub fn take_deaths(&mut self) -> Vec<(JobId, String)> {
-        self.open.as_mut().map_or_else(Vec::new, |open| std::mem::take(&mut open.deaths))
+    /// Takes the new dead letters, with their reasons. Those of a failed transaction were dropped
+    /// along with the open store, so only committed ones are returned.
+    pub fn take_unreported_deaths(&mut self) -> Vec<(JobId, String)> {
+        self.open.as_mut().map_or_else(Vec::new, |open| std::mem::take(&mut open.unreported_deaths))
     }
 
-    /// How long the job that fell due first has been due, if any is.
+    /// How long the oldest due job has been due, or `None` if no job is due.
     pub fn longest_wait(&mut self) -> Result<Option<Duration>, String> {
-        self.with(|open, _| {
+        self.with_open(|open, _| {
             let waiting = open.database.begin_read()?.open_table(WAITING)?;
-            let (mut rank, mut first_due_us) = (Some(0), u64::MAX);
-            while let Some(from) = rank
-                && let Some(row) = waiting.range((from, 0, 0)..)?.next()
+            // The first row of each rank has that rank's earliest due time.
+            let mut next_rank = Some(0);
+            let mut earliest_due_us = u64::MAX;
+            while let Some(from_rank) = next_rank
+                && let Some(row) = waiting.range((from_rank, 0, 0)..)?.next()
             {
-                let (found, due_us, _) = row?.0.value();
-                (rank, first_due_us) = (found.checked_add(1), first_due_us.min(due_us));
+                let (rank, due_us, _) = row?.0.value();
+                earliest_due_us = earliest_due_us.min(due_us);
+                next_rank = rank.checked_add(1);
             }
-            Ok(open.clock_us(Now::read().instant).checked_sub(first_due_us).map(duration))
+            let now_us = open.clock_us(Now::read().instant);
+            Ok(now_us.checked_sub(earliest_due_us).map(capped_duration))
         })
     }
 
@@ -236,43 +183,5 @@ impl Store {
     pub fn close(&mut self) {
         self.open = None;
         self.storage = None;
-    }
-}
-
-impl Open {
-    /// Workers may still hold the leases that were out, so each of those runs its full length again.
-    fn new(database: Database, now: Now) -> Result<Self, Fault> {
-        let new = || State { id: fastrand::u64(..), wall_us: now.wall_us, ..State::default() };
-        let mut state = State::read(&database)?.unwrap_or_else(new);
-        let (tx, mut leases) = (database.begin_write()?, Leases::default());
-        for row in tx.open_table(LEASED)?.iter()? {
-            let (spans, _) = decode::<Vec<Span>>(row?.1.value()).ok_or(DAMAGED)?;
-            spans
-                .into_iter()
-                .for_each(|span| leases.add(span, now.instant + duration(state.lease_us)));
-        }
-        drop(tx);
-        leases.inherited_end = leases.first_end;
-        if leases.first_end.is_none() {
-            state.lease_us = 0;
-        }
-        // A restored backup must not give out the numbers that its original has.
-        state.last_chunk = state.last_chunk.max(now.wall_us.saturating_mul(1000));
-        let clock = (
-            now.instant,
-            state.clock_us + micros(duration(now.wall_us.saturating_sub(state.wall_us))),
-        );
-        let deaths = Vec::new();
-        Ok(Self { database, state, leases, first_due_us: Some(0), deaths, clock, is_synced: false })
-    }
-
-    pub fn clock_us(&self, now: Instant) -> u64 {
-        self.clock.1 + micros(now.saturating_duration_since(self.clock.0))
-    }
-
-    /// When a waiting job may next be due.
-    pub fn first_due(&self) -> Option<Instant> {
-        self.first_due_us
-            .map(|us| self.clock.0 + Duration::from_micros(us.saturating_sub(self.clock.1)))
     }
 }

@@ -1,182 +1,175 @@
-//! The application's end of a worker.
+//! The public API of a worker: its builder, and the handle from which the application takes jobs.
 
 use std::fmt;
 use std::sync::Arc;
-use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
 
-use super::bench::Bench;
+use super::error::JobError;
+use super::job::Job;
 use super::message::{QUEUE, WORKER};
-use super::{Job, JobError};
+use super::worker_shared::{WorkerHandle, WorkerShared};
+use super::worker_state::WorkerState;
 use crate::base::patience::Patience;
 use crate::base::time::Now;
-use crate::dispatch::{channel, in_range};
+use crate::dispatch::sessions::open_channel;
+use crate::error::in_range;
 use crate::task::{Next, Place, Task};
 use crate::{Error, Fault, Node};
 
 const MAX_PREFETCH: u32 = 1 << 16;
 
-/// A worker that is being set up, from [`Worker::builder`].
+/// Configures a worker. Get one from [`Worker::builder`].
 #[derive(Debug)]
 #[must_use = "a worker does nothing until it is run"]
 pub struct WorkerBuilder {
     queue: String,
     prefetch: u32,
-    deletes: bool,
+    receive_and_delete: bool,
 }
 
 impl WorkerBuilder {
-    /// Keeps up to so many jobs of each queue at hand, beyond those that are being waited for: by
-    /// default none, and at most 65,536.
+    /// Sets how many jobs to buffer from each queue, in addition to those that threads are waiting
+    /// for: none by default, and at most 65,536.
     ///
-    /// It takes at least 1 for a worker to compare the priorities of several queues' jobs.
-    /// Each round trip to a queue waits for its disk, so short jobs need hundreds. A job that is still
-    /// unbegun when half its lease has gone is given back, and that counts as no attempt.
+    /// Each round trip to a queue waits for a disk sync, so short jobs need a prefetch of hundreds.
+    /// To choose by priority between the jobs of several queues, a worker needs at least 1.
+    ///
+    /// A prefetched job that has not been started when half of its lease has passed is given back to
+    /// its queue. That does not count as an attempt.
     pub fn prefetch(self, jobs: u32) -> Self {
         Self { prefetch: jobs, ..self }
     }
 
-    /// Has each job count as completed as soon as it is sent here, so that it is run *at most* once.
+    /// Makes each job count as completed as soon as it is sent to this worker, so that it is run *at
+    /// most* once.
     ///
-    /// It has no lease and no result, and is lost if the worker ends with it, prefetched or not.
+    /// Such a job has no lease and no result. If the worker dies, the jobs that it was running or had
+    /// prefetched are lost.
     pub fn receive_and_delete(self) -> Self {
-        Self { deletes: true, ..self }
+        Self { receive_and_delete: true, ..self }
     }
 
-    /// Takes jobs from each queue of that name on a peer of `node`, or on `node` itself.
+    /// Starts the worker. It takes jobs from every queue with its name, on `node` and on its peers.
     ///
     /// # Errors
-    /// If the name or a setting is not valid, or the node has such a worker: clone that.
+    /// If the name or a setting is not valid, or the node already has a worker for this queue. Clone
+    /// that worker instead.
     pub fn run(self, node: &Node) -> Result<Worker, Error> {
-        let Self { queue, prefetch, deletes } = self;
+        let Self { queue, prefetch, receive_and_delete } = self;
         in_range("the prefetch", prefetch, 0..=MAX_PREFETCH)?;
-        let channel = channel(node, &queue, [WORKER, QUEUE])?;
+        let channel = open_channel(node, &queue, WORKER, QUEUE)?;
         let task = node.task(&format!("the worker for {queue:?}"), Place::Loop);
         channel.set_waker(task.waker());
-        let bench = Mutex::new(Bench::new(channel, prefetch, deletes, Now::read().instant));
-        let shared =
-            Arc::new(Shared { queue, bench, changed: Condvar::new(), waker: task.waker() });
-        task.run(Working(shared.clone())).map(|()| Worker(Arc::new(Handle(shared))))
+        let state = WorkerState::new(channel, prefetch, receive_and_delete, Now::read().instant);
+        let shared = Arc::new(WorkerShared {
+            queue_name: queue,
+            state: Mutex::new(state),
+            state_changed: Condvar::new(),
+            waker: task.waker(),
+        });
+        task.run(WorkerTask(shared.clone()))?;
+        Ok(Worker(WorkerHandle::new(shared)))
     }
 }
 
-/// Takes jobs from the queues of one name. Clone it for each thread that runs them.
+/// Takes jobs from all queues with a given name. Clone it for each thread that runs jobs.
 ///
-/// It ends with its last clone and its last job, and gives back the jobs that it has not begun.
+/// The worker closes when every clone, job and receipt has been dropped. It then gives back the jobs
+/// that it has not started.
 #[derive(Clone)]
-pub struct Worker(Arc<Handle>);
-
-struct Handle(Arc<Shared>);
-
-pub(super) struct Shared {
-    queue: String,
-    pub bench: Mutex<Bench>,
-    pub changed: Condvar,
-    pub waker: Waker,
-}
+pub struct Worker(WorkerHandle);
 
 impl Worker {
-    /// Begins a worker for the queues with this name.
+    /// Starts building a worker for the queues with this name.
     pub fn builder(queue: &str) -> WorkerBuilder {
-        WorkerBuilder { queue: queue.into(), prefetch: 0, deletes: false }
+        WorkerBuilder { queue: queue.into(), prefetch: 0, receive_and_delete: false }
     }
 
-    pub(super) fn shared(&self) -> &Shared {
-        &self.0.0
-    }
-
-    /// Takes the most urgent job that is at hand, or waits for one.
+    /// Takes the prefetched job of the highest priority, or waits for a job to arrive.
     ///
     /// # Errors
-    /// If none comes within `timeout`, or the worker is being drained.
+    /// If no job arrives within `timeout`, or the worker is being drained.
     pub fn next(&self, timeout: Duration) -> Result<Job, JobError> {
-        let (shared, mut patience) = (self.shared(), None);
-        let mut bench = shared.bench.lock();
-        while bench.has_more() {
-            let job = bench.take(Now::read().instant);
-            if bench.is_short() && bench.hurry() {
+        let shared = self.0.shared();
+        // Set only if there is a wait, which saves a clock read when a job is buffered.
+        let mut deadline = None;
+        let mut state = shared.state.lock();
+        while state.may_yield_jobs() {
+            let job = state.take_job(Now::read().instant);
+            if state.needs_refill() && state.request_report() {
                 shared.waker.wake_by_ref();
             }
-            if let Some((grant, place, entry)) = job {
-                return Ok(Job::new(self.clone(), grant, place, entry));
+            if let Some(job) = job {
+                return Ok(Job::new(self.0.clone(), job));
             }
-            bench.waiters += 1;
-            let waited = patience
+            state.waiting_threads += 1;
+            let waited = deadline
                 .get_or_insert_with(|| Patience::new(Some(timeout)))
-                .wait(&shared.changed, &mut bench);
-            bench.waiters -= 1;
+                .wait(&shared.state_changed, &mut state);
+            state.waiting_threads -= 1;
             waited?;
         }
         Err(JobError::Closed)
     }
 
-    /// Changes its [prefetch](WorkerBuilder::prefetch), to at most 65,536. Jobs that are at hand stay so.
+    /// Changes the [prefetch](WorkerBuilder::prefetch), to at most 65,536. Jobs that have already
+    /// been prefetched are kept.
     pub fn set_prefetch(&self, jobs: u32) {
-        self.shared().bench.lock().set_prefetch(jobs.min(MAX_PREFETCH));
+        self.0.shared().state.lock().set_prefetch(jobs.min(MAX_PREFETCH));
     }
 
-    /// The nodes whose queue it is linked with now, by name.
+    /// The names of the nodes whose queues this worker is connected to now.
     pub fn queues(&self) -> Vec<String> {
-        self.shared().bench.lock().queues()
+        self.0.shared().state.lock().queue_names()
     }
 
-    /// Takes no more jobs, and gives back those that it has not begun. Then waits until the rest are
-    /// settled and every outcome is on its queue's disk, and ends the worker.
+    /// Shuts the worker down gracefully. It stops taking jobs, and gives back those that it has not
+    /// started. It closes once the running jobs are settled and every outcome is on its queue's disk.
     ///
-    /// Jobs that were deleted as they were sent cannot be given back, so [`next`](Self::next) still hands those out.
+    /// With [`receive_and_delete`](WorkerBuilder::receive_and_delete), jobs cannot be given back, so
+    /// [`next`](Self::next) still returns those that were already sent.
     ///
     /// # Errors
-    /// If that takes longer than `timeout`. It then goes on draining, and this can be called again.
+    /// If that takes longer than `timeout`. The worker then continues to drain, and this can be
+    /// called again.
     pub fn drain(&self, timeout: Duration) -> Result<(), JobError> {
-        let (shared, patience) = (self.shared(), Patience::new(Some(timeout)));
-        let mut bench = shared.bench.lock();
-        bench.begin_drain();
+        let shared = self.0.shared();
+        let deadline = Patience::new(Some(timeout));
+        let mut state = shared.state.lock();
+        state.begin_drain();
         shared.waker.wake_by_ref();
-        shared.changed.notify_all();
-        while !bench.is_drained() {
-            if bench.is_closed {
+        shared.state_changed.notify_all();
+        while !state.is_drained() {
+            if state.is_closed() {
                 return Err(JobError::Closed);
             }
-            patience.wait(&shared.changed, &mut bench)?;
+            deadline.wait(&shared.state_changed, &mut state)?;
         }
-        drop(bench);
+        drop(state);
         shared.close();
         Ok(())
     }
 }
 
-impl Shared {
-    fn close(&self) {
-        self.bench.lock().close(Now::read().instant);
-        self.changed.notify_all();
-        self.waker.wake_by_ref();
-    }
-}
+/// Drives the [`WorkerState`] from the node's event loop.
+struct WorkerTask(Arc<WorkerShared>);
 
-impl Drop for Handle {
-    fn drop(&mut self) {
-        self.0.close();
-    }
-}
-
-struct Working(Arc<Shared>);
-
-impl Task for Working {
+impl Task for WorkerTask {
     fn step(&mut self, _: &Node, now: Instant) -> Result<Next, Fault> {
-        let mut bench = self.0.bench.lock();
-        let next = bench.step(now);
-        let has_news = bench.take_news();
-        drop(bench);
-        if has_news {
-            self.0.changed.notify_all();
+        let mut state = self.0.state.lock();
+        let next = state.step(now);
+        let should_notify = state.take_should_notify();
+        drop(state);
+        if should_notify {
+            self.0.state_changed.notify_all();
         }
         Ok(next)
     }
 }
 
-impl Drop for Working {
+impl Drop for WorkerTask {
     fn drop(&mut self) {
         self.0.close();
     }
@@ -184,6 +177,6 @@ impl Drop for Working {
 
 impl fmt::Debug for Worker {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Worker").field(&self.shared().queue).finish()
+        f.debug_tuple("Worker").field(&self.0.shared().queue_name).finish()
     }
 }
