@@ -71,6 +71,10 @@ pub const MIB: u64 = 1 << 20;
 struct Readme;
 
 #[cfg(doctest)]
+#[doc = include_str!("../docs/getting-started.md")]
+struct GettingStarted;
+
+#[cfg(doctest)]
 #[doc = include_str!("../docs/topologies.md")]
 struct Topologies;
 
