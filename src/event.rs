@@ -1,18 +1,11 @@
 //! What a node tells its application about peers and failures.
 
-use std::collections::VecDeque;
 use std::fmt;
-use std::sync::Arc;
-use std::time::{Duration, Instant};
 
-use crossbeam_channel::{Receiver, Sender, TrySendError};
-use parking_lot::{Mutex, MutexGuard};
-
-use crate::base::time::Now;
-use crate::protocol::LinkError;
-use crate::ring::Stopped;
-use crate::status::{EventStatus, Health, Traffic};
-use crate::wire::{Halt, Position, Seq, shell_word};
+use crate::base::fault::Failure;
+use crate::error::LinkError;
+use crate::log::Stopped;
+use crate::wire::{Halt, Position, RefusalKind, Seq};
 
 /// Something that happened in a node. Its `Display` form is a line for a log.
 ///
@@ -76,6 +69,8 @@ pub enum Event {
         producer: String,
         /// Why not.
         reason: String,
+        /// The same as a code.
+        kind: RefusalKind,
     },
     /// A consumer's handler or sink has failed, and will be tried again.
     #[non_exhaustive]
@@ -84,6 +79,8 @@ pub enum Event {
         consumer: String,
         /// What failed, with the producer and the ops if they are to blame.
         reason: String,
+        /// What the handler or the sink returned.
+        failure: Failure,
     },
     /// An op has waited for over a second for one that it depends on.
     #[non_exhaustive]
@@ -134,6 +131,8 @@ pub enum Event {
         producer: String,
         /// Why not.
         reason: String,
+        /// What the source returned, unless it only waits for the lock.
+        failure: Option<Failure>,
     },
     /// A source has been opened, and is served from here.
     #[non_exhaustive]
@@ -170,6 +169,8 @@ pub enum Event {
         task: String,
         /// What failed.
         reason: String,
+        /// What the step returned.
+        failure: Failure,
     },
     /// A producer of this node takes no more ops, though it was not closed.
     #[non_exhaustive]
@@ -178,6 +179,15 @@ pub enum Event {
         producer: String,
         /// Why.
         reason: Stopped,
+    },
+    /// A thread of the node has panicked outside the calls that may fail, and what it ran has stopped.
+    /// A syncer's panic is told as [`ProducerStopped`](Self::ProducerStopped).
+    #[non_exhaustive]
+    Panicked {
+        /// What has stopped: a consumer, a source, a task or the node's loop.
+        what: String,
+        /// The panic's message.
+        failure: Failure,
     },
 }
 
@@ -196,15 +206,14 @@ impl fmt::Display for Event {
                     to.seq
                 )
             }
-            Self::Refused { consumer, producer, reason } => {
+            Self::Refused { consumer, producer, reason, .. } => {
                 write!(f, "consumer {consumer:?} cannot follow {producer:?} for now: {reason}")
             }
-            Self::Failing { consumer, reason } => write!(f, "consumer {consumer:?}: {reason}"),
+            Self::Failing { consumer, reason, .. } => write!(f, "consumer {consumer:?}: {reason}"),
             Self::Waiting { consumer, producer, seq, on_producer, on_seq } => {
                 write!(
                     f,
-                    "consumer {consumer:?} holds op {seq} of {producer:?} until it has op {on_seq} of {on_producer:?}: give it a path to that producer, or if that has gone for good, run `oncewire retire --producer {}`",
-                    shell_word(on_producer)
+                    "consumer {consumer:?} holds op {seq} of {producer:?} until it has op {on_seq} of {on_producer:?}: give it a path to that producer, or if that has gone for good, retire it (Node::retire)"
                 )
             }
             Self::Evicted { consumer, producer } => {
@@ -220,7 +229,7 @@ impl fmt::Display for Event {
             Self::Parked { consumer, producer, first, last } => {
                 write!(f, "consumer {consumer:?} parked ops {first} to {last} of {producer:?}")
             }
-            Self::SourceDown { producer, reason } => {
+            Self::SourceDown { producer, reason, .. } => {
                 write!(f, "producer {producer:?} is not served from here for now: {reason}")
             }
             Self::SourceUp { producer, start } => {
@@ -230,104 +239,11 @@ impl fmt::Display for Event {
             Self::Skipped { consumer, producer, first, last } => {
                 write!(f, "consumer {consumer:?} has skipped ops {first} to {last} of {producer:?}")
             }
-            Self::TaskFailing { task, reason } => write!(f, "{task}: {reason}"),
+            Self::TaskFailing { task, reason, .. } => write!(f, "{task}: {reason}"),
+            Self::Panicked { what, failure } => write!(f, "{what} has stopped: {failure}"),
             Self::ProducerStopped { producer, reason } => {
                 write!(f, "producer {producer:?} has stopped: {reason}")
             }
-        }
-    }
-}
-
-/// The latest events that the application has not taken.
-#[derive(Clone)]
-pub(crate) struct Events {
-    sender: Sender<Event>,
-    receiver: Receiver<Event>,
-    /// The latest, whether taken or not.
-    recent: Arc<Mutex<VecDeque<(Instant, Event)>>>,
-    health: Arc<Mutex<Health>>,
-    traffic: Arc<Traffic>,
-}
-
-impl Events {
-    const CAPACITY: usize = 1024;
-    const RECENT: usize = 32;
-
-    pub fn new() -> Self {
-        let (sender, receiver) = crossbeam_channel::bounded(Self::CAPACITY);
-        Self {
-            sender,
-            receiver,
-            recent: Arc::default(),
-            health: Arc::default(),
-            traffic: Arc::default(),
-        }
-    }
-
-    pub fn health(&self) -> MutexGuard<'_, Health> {
-        self.health.lock()
-    }
-
-    pub fn traffic(&self) -> &Traffic {
-        &self.traffic
-    }
-
-    fn count(&self, event: &Event) {
-        let mut health = self.health();
-        match event {
-            Event::LinkUp { peer, .. } => health.note_link(peer),
-            Event::LinkDown { peer, .. } => health.note_parting(peer),
-            Event::Denied { .. } => health.counters.denials += 1,
-            Event::Halted { .. } => health.counters.halts += 1,
-            Event::Evicted { .. } => health.counters.evictions += 1,
-            Event::Failing { .. } => health.counters.sink_failures += 1,
-            _ => {}
-        }
-    }
-
-    /// Never blocks: the oldest event makes way.
-    pub fn emit(&self, mut event: Event) {
-        match event {
-            Event::LinkUp { .. } | Event::LinkDown { .. } | Event::SourceUp { .. } => {
-                tracing::info!("{event}")
-            }
-            Event::Halted { .. } | Event::ProducerStopped { .. } => tracing::error!("{event}"),
-            _ => tracing::warn!("{event}"),
-        }
-        self.count(&event);
-        let mut recent = self.recent.lock();
-        // A failure that is retried would otherwise crowd out all else.
-        if let Event::Failing { reason, .. } = &event {
-            recent.retain(
-                |(_, old)| !matches!(old, Event::Failing { reason: same, .. } if same == reason),
-            );
-        }
-        recent.push_back((Now::read().instant, event.clone()));
-        if recent.len() > Self::RECENT {
-            recent.pop_front();
-        }
-        drop(recent);
-        while let Err(TrySendError::Full(back)) = self.sender.try_send(event) {
-            event = back;
-            let _ = self.receiver.try_recv();
-        }
-    }
-
-    pub fn recent(&self, now: Instant) -> Vec<EventStatus> {
-        let describe = |(at, event): &(Instant, Event)| EventStatus {
-            age_s: now.saturating_duration_since(*at).as_secs_f64(),
-            text: event.to_string(),
-        };
-        let recent = self.recent.lock().clone();
-        recent.iter().map(describe).collect()
-    }
-
-    pub fn next(&self, timeout: Duration) -> Option<Event> {
-        // A timed receive would spin and yield before it looked at the time.
-        if timeout.is_zero() {
-            self.receiver.try_recv().ok()
-        } else {
-            self.receiver.recv_timeout(timeout).ok()
         }
     }
 }

@@ -6,26 +6,27 @@
 compile_error!("oncewire runs only on Linux");
 
 mod base;
-mod causality;
+pub mod channel;
 mod consume;
+mod context;
 mod dispatch;
 mod error;
 mod event;
 #[cfg(any(test, fuzzing))]
 #[doc(hidden)]
 pub mod fuzz;
-mod home;
+mod log;
 mod node;
 mod produce;
-mod protocol;
-mod ring;
+mod proto;
+mod runtime;
 #[cfg(test)]
 mod sim;
 pub mod status;
+mod transport;
 mod wire;
 
-pub use base::fault::{Fault, Transient};
-pub use causality::DependsOn;
+pub use base::fault::{Failure, Fault, Transient};
 pub use consume::{
     Advance, Batch, Checkpoint, CheckpointError, Consumer, ConsumerBuilder, Deliveries, Delivery,
     FileSink, FileSinkError, Followed, Group, MemorySink, OnFailure, OnFork, Piece, RelayBuilder,
@@ -34,21 +35,18 @@ pub use consume::{
 #[cfg(feature = "jobs")]
 pub use dispatch::jobs;
 pub use dispatch::{calls, groups};
-pub use error::{Error, WaitError};
+pub use error::{Error, LinkError, WaitError};
 pub use event::Event;
-pub use node::{Action, Driver, Idle, Node, NodeBuilder, Peer, Side, Tls, Trust};
-pub use produce::{Producer, Recovery, SharedProducer, Until};
-pub use protocol::LinkError;
-pub use ring::{AppendError, Bookmark, Inspection, Registered, Release, Ring, RingError, Stopped};
+pub use log::{AppendError, Bookmark, Inspection, Registered, Release, Ring, RingError, Stopped};
+pub use node::{Driver, Node, NodeBuilder};
+pub use produce::{DependsOn, Producer, Recovery, SharedProducer, Until};
+pub use proto::{Action, Peer, Side};
+pub use runtime::Idle;
+pub use transport::{Tls, Trust};
 pub use wire::{
     Cause, Dependencies, Draft, Epoch, Filter, Halt, Headers, InvalidName, MAX_RECORD, Op, Ops,
-    Position, Progress, Retention, Seq, Start, check_name,
+    Position, Progress, RefusalKind, Retention, Seq, Start, check_name,
 };
-
-/// Transient messages between nodes, from [`Node::channel`]: once, in order, and gone with the link.
-pub mod channel {
-    pub use crate::node::{Channel, ChannelError, ChannelSender, Received};
-}
 
 /// Producers whose ops come from a store of your own, from [`Node::source`].
 pub mod source {

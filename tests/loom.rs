@@ -4,7 +4,7 @@
 
 #[path = "../src/base/doorbell.rs"]
 mod doorbell;
-#[path = "../src/ring/map.rs"]
+#[path = "../src/log/map.rs"]
 mod map;
 
 /// Where those two look for their primitives.
@@ -95,7 +95,7 @@ fn a_busy_thread_is_not_woken() {
 #[test]
 fn a_reader_sees_published_bytes_and_never_races_with_their_reuse() {
     loom::model(|| {
-        let (mut pen, map) = Mapping::anonymous(2).unwrap().share(0..0);
+        let (mut writer, map) = Mapping::anonymous(2).unwrap().share(0..0);
         let cells = Arc::new([UnsafeCell::new(()), UnsafeCell::new(())]);
         let shadow = cells.clone();
         let reader = thread::spawn(move || {
@@ -106,11 +106,11 @@ fn a_reader_sees_published_bytes_and_never_races_with_their_reuse() {
             }
         });
         for offset in 0..3 {
-            if pen.room() == 0 && !pen.reclaim(1) {
+            if writer.room() == 0 && !writer.reclaim(1) {
                 break;
             }
-            cells[offset % 2].with_mut(|_| pen.spare(1)[0] = 10 + offset as u8);
-            pen.publish(1);
+            cells[offset % 2].with_mut(|_| writer.spare(1)[0] = 10 + offset as u8);
+            writer.publish(1);
         }
         reader.join().unwrap();
     });

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::protocol::Chunk;
+use crate::base::buffer::Chunk;
 use crate::wire::record::Records;
 use crate::wire::{Name, Ops, Position};
 

@@ -4,18 +4,23 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU8;
 
-use crossbeam_utils::sync::Parker;
-use parking_lot::{Condvar, Mutex};
-
-use super::schedule::{Rules, Schedule};
-use super::work::{Kit, Prepare};
-use super::{Batch, Checkpoint, Consumer, ConsumerHome, Fault, OnFailure, OnFork, Scheduler, Sink};
+use super::agenda::Rules;
+use super::batch::Batch;
+use super::checkpoint::Checkpoint;
+use super::handle::Consumer;
+use super::policy::{OnFailure, OnFork};
+use super::pull::Deliveries;
+use super::schedule::Schedule;
+use super::scheduler::{Scheduler, Threading};
+use super::sink::Sink;
+use super::table::ConsumerTable;
+use super::work::{self, AnySink, LaneSink, Prepare, Reply, SinkCall};
+use crate::base::fault::Fault;
 use crate::base::time::Now;
 use crate::error::{Error, in_range};
-use crate::protocol::Patterns;
-use crate::wire::{Filter, Name, Retention, Start, Terms, wall_us};
+use crate::proto::{ConsumerKind, ConsumerPort, ConsumerProfile};
+use crate::wire::{Filter, Name, Patterns, Retention, Start, Terms, wall_us};
 
 const DEFAULT_WINDOW: usize = 4 << 20;
 const MAX_WINDOW: usize = 1 << 30;
@@ -24,7 +29,7 @@ const MAX_WORKERS: usize = 1024;
 /// A consumer that is being set up, from [`Node::consumer`](crate::Node::consumer).
 #[must_use = "a consumer does nothing until it is run"]
 pub struct ConsumerBuilder<T = ()> {
-    home: Arc<dyn ConsumerHome>,
+    table: Arc<ConsumerTable>,
     settings: Settings,
     prepare: Option<Prepare>,
     prepared: PhantomData<fn() -> T>,
@@ -47,7 +52,7 @@ struct Settings {
 }
 
 impl ConsumerBuilder {
-    pub(crate) fn new(home: Arc<dyn ConsumerHome>, name: &str) -> Self {
+    pub(crate) fn new(table: Arc<ConsumerTable>, name: &str) -> Self {
         let settings = Settings {
             name: name.into(),
             patterns: Vec::new(),
@@ -62,11 +67,23 @@ impl ConsumerBuilder {
             on_fork: OnFork::Halt,
             follows_new_histories: false,
         };
-        Self { home, settings, prepare: None, prepared: PhantomData }
+        Self { table, settings, prepare: None, prepared: PhantomData }
     }
 
-    pub(super) fn is_inline(&self) -> bool {
-        self.settings.is_inline
+    /// Starts to consume from the checkpoint that the application has stored, or from the default one.
+    ///
+    /// Halts come as events of the node. Such a consumer cannot park, take a snapshot or roll back.
+    ///
+    /// # Errors
+    /// As for [`run`](Self::run), and if it is set to be inline.
+    pub fn pull(self, checkpoint: Checkpoint) -> Result<Deliveries, Error> {
+        if self.settings.is_inline {
+            return Err(Error::Setting(
+                "a consumer that is pulled from would hold up the loop: do not make it inline"
+                    .into(),
+            ));
+        }
+        Deliveries::start(checkpoint, |sink| self.run(sink))
     }
 
     /// Does the work that needs no order, such as decoding, on many batches at once.
@@ -77,9 +94,9 @@ impl ConsumerBuilder {
         self,
         prepare: impl Fn(&Batch) -> Result<T, Fault> + Send + Sync + 'static,
     ) -> ConsumerBuilder<T> {
-        let Self { home, settings, .. } = self;
+        let Self { table, settings, .. } = self;
         let prepare: Prepare = Box::new(move |batch| Ok(Box::new(prepare(batch)?)));
-        ConsumerBuilder { home, settings, prepare: Some(prepare), prepared: PhantomData }
+        ConsumerBuilder { table, settings, prepare: Some(prepare), prepared: PhantomData }
     }
 }
 
@@ -213,79 +230,68 @@ impl<T: 'static> ConsumerBuilder<T> {
         sinks: impl IntoIterator<Item = S>,
     ) -> Result<Consumer, Error> {
         let name = self.settings.name.clone();
-        self.start_with(false, |filter| {
+        self.start_with(ConsumerKind::Sink, || {
             let mut sinks = Vec::from_iter(sinks);
             sinks.iter_mut().for_each(|sink| sink.attach(&name));
-            Ok((
-                load_durably(&mut sinks)?,
-                sinks.into_iter().map(|sink| Kit::new(sink, filter)).collect(),
-            ))
+            Ok((load_durably(&mut sinks)?, sinks.into_iter().map(work::erase).collect()))
         })
     }
 
-    /// `open` gives the durable checkpoint and a kit for each lane.
+    /// `open` gives the durable checkpoint, and a sink for each lane.
     pub(super) fn start_with(
         self,
-        is_relay: bool,
-        open: impl FnOnce(&Filter) -> Result<(Checkpoint, Vec<Kit>), Error>,
+        kind: ConsumerKind,
+        open: impl FnOnce() -> Result<(Checkpoint, Vec<Box<dyn AnySink>>), Error>,
     ) -> Result<Consumer, Error> {
-        let Self { home, settings, prepare, .. } = self;
-        let (name, patterns) = settings.check()?;
-        // Before the load, which must not see the sink while an earlier holder of the name commits.
-        home.check_consumer(&name)?;
-        let (checkpoint, mut kits) = open(&settings.terms.filter)?;
-        if checkpoint != Checkpoint::default() && checkpoint.filter != settings.terms.filter {
+        let Self { table, settings, prepare, .. } = self;
+        let profile = Arc::new(settings.profile(kind)?);
+        // Before the load, which must not see the sink while an earlier consumer of that name commits.
+        table.check_name(&profile.name)?;
+        let (checkpoint, sinks) = open()?;
+        let filter = &profile.terms.filter;
+        if checkpoint != Checkpoint::default() && checkpoint.filter != *filter {
             return Err(Error::FilterChanged);
         }
-        checkpoint.retired.iter().for_each(|producer| home.retire(producer));
-
-        let cores = || std::thread::available_parallelism().map_or(1, usize::from);
-        let by_default = || (kits.len() + prepare.as_ref().map_or(0, |_| cores())).min(MAX_WORKERS);
-        let workers =
-            if settings.is_inline { 0 } else { settings.workers.unwrap_or_else(by_default) };
-        let parkers = Vec::from_iter((0..workers).map(|_| Parker::new()));
+        let threading = settings.threading(sinks.len(), prepare.is_some());
         let rules = Rules {
-            consumer: name.clone(),
-            patterns: patterns.clone(),
-            node_clock: (!is_relay).then(|| home.clock().clone()),
-            start: settings.terms.start,
-            starts: settings.starts,
-            window: settings.window.unwrap_or(DEFAULT_WINDOW),
-            widest_window: settings.window.unwrap_or(4 * DEFAULT_WINDOW),
+            profile: profile.clone(),
             prepares: prepare.is_some(),
             on_failure: settings.on_failure,
             attempts: settings.attempts,
             on_fork: settings.on_fork,
             follows_new_histories: settings.follows_new_histories,
         };
-        let parked = kits[0].count_parked();
-        let mut schedule =
-            Schedule::new(rules, kits, checkpoint, home.rng(), home.events().clone());
-        schedule.counted_parked(parked, Now::read().instant);
-        home.clock()
-            .retired()
-            .iter()
-            .for_each(|producer| schedule.retire(producer, Now::read().instant));
-        let scheduler = Arc::new(Scheduler {
-            name,
-            patterns,
-            terms: settings.terms,
-            resumes_from_holder: settings.resumes_from_holder,
-            is_relay,
-            prepare,
-            urgency: AtomicU8::new(schedule.urgency as u8),
-            schedule: Mutex::new(schedule),
-            changed: Condvar::new(),
-            loop_bell: home.bell().clone(),
-            workers: parkers.iter().map(|parker| parker.unparker().clone()).collect(),
-        });
-        home.add_consumer(&scheduler, parkers).inspect_err(|_| scheduler.stop())?;
-        Ok(Consumer::new(scheduler, home))
+        let mut sinks = Vec::from_iter(sinks.into_iter().map(|sink| LaneSink::new(sink, filter)));
+        // A failure here is left for the sink's next call to find.
+        let parked = match sinks[0].call(&SinkCall::CountParked) {
+            Ok(Reply::Counted(parked)) => parked,
+            _ => Some(0),
+        };
+        let mut schedule = Schedule::new(rules, sinks, &checkpoint, table.context().clone());
+        schedule.handle_counted(parked, Now::read().instant);
+        let scheduler =
+            Scheduler::new(profile, schedule, prepare, threading, table.context().clone());
+        if let Err(error) = table.add(&scheduler, &checkpoint) {
+            scheduler.stop();
+            scheduler.run_pending();
+            return Err(error);
+        }
+        Ok(Consumer::new(scheduler))
     }
 }
 
 impl Settings {
-    fn check(&self) -> Result<(Name, Patterns), Error> {
+    fn threading(&self, lanes: usize, prepares: bool) -> Threading {
+        if self.is_inline {
+            return Threading::Inline;
+        }
+        let cores = || std::thread::available_parallelism().map_or(1, usize::from);
+        let by_default = || (lanes + if prepares { cores() } else { 0 }).min(MAX_WORKERS);
+        Threading::Pool { workers: self.workers.unwrap_or_else(by_default) }
+    }
+
+    /// Checks them too.
+    fn profile(&self, kind: ConsumerKind) -> Result<ConsumerProfile, Error> {
         let patterns: Result<Vec<_>, _> =
             self.patterns.iter().map(|text| Name::pattern(text)).collect();
         in_range("a consumer's window", self.window.unwrap_or(1), 1..=MAX_WINDOW)?;
@@ -302,7 +308,16 @@ impl Settings {
                 "a filter must leave at least one slot, and take at most 16 KiB".into(),
             ));
         }
-        Ok((Name::new(&self.name)?, Patterns::new(&patterns?)))
+        Ok(ConsumerProfile {
+            name: Name::new(&self.name)?,
+            kind,
+            patterns: Patterns::new(&patterns?),
+            terms: self.terms.clone(),
+            starts: self.starts.clone(),
+            resumes_from_holder: self.resumes_from_holder,
+            min_window: self.window.unwrap_or(DEFAULT_WINDOW),
+            max_window: self.window.unwrap_or(4 * DEFAULT_WINDOW),
+        })
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::Group;
+use super::group::Group;
 use crate::wire::{
     Clock, Filter, InvalidName, Name, Position, fields, seal, unknown_version, unseal,
 };
@@ -58,8 +58,9 @@ impl Checkpoint {
         retired: impl IntoIterator<Item = S>,
         filter: &Filter,
     ) -> Result<Self, InvalidName> {
-        let (mut checkpoint, mut clock, name) =
-            (Self::default(), Clock::default(), |text: S| Name::new(text.as_ref()));
+        let name = |text: S| Name::new(text.as_ref());
+        let mut checkpoint = Self::default();
+        let mut clock = Clock::default();
         for (producer, position) in positions {
             checkpoint.positions.set(&name(producer)?, position);
         }
@@ -76,8 +77,20 @@ impl Checkpoint {
         for advance in &changes.advances {
             self.positions.set(&advance.producer, advance.to);
         }
-        self.retired.retain(|producer| !changes.reinstated.contains(producer));
+        for producer in changes.reinstated.iter().chain(&changes.forgotten) {
+            self.retired.remove(producer);
+        }
+        if !changes.forgotten.is_empty() {
+            self.positions.retain(|producer, _| !changes.forgotten.contains(producer));
+        }
         self.note(&changes.inherited, &changes.retired, &changes.filter);
+    }
+
+    /// The order of their retirement is not stored, so they are ordered by their last epochs.
+    pub(super) fn retired_oldest_first(&self) -> Vec<&Name> {
+        let mut retired = Vec::from_iter(&self.retired);
+        retired.sort_by_cached_key(|producer| self.position(producer).epoch.ordinal);
+        retired
     }
 
     /// Applies what [`Self::apply`] has made of an empty checkpoint.

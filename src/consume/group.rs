@@ -4,13 +4,13 @@ use std::collections::BTreeSet;
 use std::fmt;
 use std::marker::PhantomData;
 
-use super::Batch;
-use super::track::Entry;
+use super::batch::Batch;
+use super::queue::{QueuedBatch, TrackId};
 use crate::wire::{Clock, Filter, Name, Op, Position};
 
 /// Whatever was ready to commit, from any number of producers, in causal order.
 pub struct Group<'a, T = ()> {
-    entries: &'a mut [Entry],
+    batches: &'a mut [QueuedBatch],
     changes: &'a Changes,
     prepared: PhantomData<T>,
 }
@@ -24,6 +24,10 @@ pub(super) struct Changes {
     pub retired: BTreeSet<Name>,
     /// The producers that are retired no longer.
     pub reinstated: BTreeSet<Name>,
+    /// The producers of which nothing is kept any more. This applies before `retired` does.
+    pub forgotten: BTreeSet<Name>,
+    /// Whether those three sets have been filled, even if all are empty.
+    pub has_retirements: bool,
     pub filter: Filter,
 }
 
@@ -33,6 +37,8 @@ impl Changes {
         self.inherited.clear();
         self.retired.clear();
         self.reinstated.clear();
+        self.forgotten.clear();
+        self.has_retirements = false;
     }
 }
 
@@ -40,14 +46,14 @@ impl Changes {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Advance {
     pub(super) producer: Name,
-    pub(super) track: usize,
+    pub(super) track: TrackId,
     pub(super) from: Position,
     pub(super) to: Position,
 }
 
 impl<'a, T> Group<'a, T> {
-    pub(super) fn new(entries: &'a mut [Entry], changes: &'a Changes) -> Self {
-        Self { entries, changes, prepared: PhantomData }
+    pub(super) fn new(batches: &'a mut [QueuedBatch], changes: &'a Changes) -> Self {
+        Self { batches, changes, prepared: PhantomData }
     }
 
     pub(super) fn changes(&self) -> &'a Changes {
@@ -63,7 +69,7 @@ impl<'a, T> Group<'a, T> {
     /// The batches that hold those ops, in the same order.
     #[inline]
     pub fn batches(&self) -> impl Iterator<Item = &Batch> {
-        self.entries.iter().map(|entry| &entry.batch)
+        self.batches.iter().map(|queued| &queued.batch)
     }
 
     /// Each batch with the value that was prepared from it. A value is handed out once.
@@ -71,9 +77,9 @@ impl<'a, T> Group<'a, T> {
     where
         T: 'static,
     {
-        self.entries.iter_mut().filter_map(|entry| {
-            let value = entry.take_value()?.downcast().ok()?;
-            Some((&entry.batch, *value))
+        self.batches.iter_mut().filter_map(|queued| {
+            let value = queued.take_value()?.downcast().ok()?;
+            Some((&queued.batch, *value))
         })
     }
 
@@ -96,6 +102,12 @@ impl<'a, T> Group<'a, T> {
         self.changes.reinstated.iter().map(|producer| &**producer)
     }
 
+    /// The producers of which such a sink is to drop every part, before it stores any as retired.
+    #[doc(hidden)]
+    pub fn forgotten(&self) -> impl Iterator<Item = &'a str> {
+        self.changes.forgotten.iter().map(|producer| &**producer)
+    }
+
     /// The filter that such a sink is to store.
     #[doc(hidden)]
     pub fn filter(&self) -> &'a Filter {
@@ -108,18 +120,16 @@ impl<'a, T> Group<'a, T> {
     }
 }
 
+/// Lends a group that has no ops, and one advance.
 #[cfg(any(test, fuzzing))]
-impl Group<'_> {
-    /// Lends a group that has no ops, and one advance.
-    pub(crate) fn of_advance<R>(
-        producer: Name,
-        from: Position,
-        to: Position,
-        use_it: impl FnOnce(Group<'_>) -> R,
-    ) -> R {
-        let advances = vec![Advance { producer, track: 0, from, to }];
-        use_it(Group::new(&mut [], &Changes { advances, ..Changes::default() }))
-    }
+pub(crate) fn with_advance<R>(
+    producer: &Name,
+    from: Position,
+    to: Position,
+    use_it: impl FnOnce(Group<'_>) -> R,
+) -> R {
+    let advances = vec![Advance::new(TrackId::default(), producer, from, to)];
+    use_it(Group::new(&mut [], &Changes { advances, ..Changes::default() }))
 }
 
 impl<T> fmt::Debug for Group<'_, T> {
@@ -129,6 +139,10 @@ impl<T> fmt::Debug for Group<'_, T> {
 }
 
 impl Advance {
+    pub(super) fn new(track: TrackId, producer: &Name, from: Position, to: Position) -> Self {
+        Self { producer: producer.clone(), track, from, to }
+    }
+
     /// The name of the producer.
     pub fn producer(&self) -> &str {
         &self.producer

@@ -4,17 +4,18 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::track::Ruling;
-use super::{ConsumerHome, OnFork, Scheduler};
-use crate::base::patience::Patience;
+use super::fork::Resolution;
+use super::policy::OnFork;
+use super::scheduler::{Scheduler, Threading};
+use super::track::Track;
+use crate::base::deadline::{Deadline, NoBlocking};
 use crate::error::{Error, WaitError};
-use crate::status::{Stall, StallCause};
-use crate::wire::{Halt, Progress, Seq};
+use crate::proto::{ConsumerKind, ConsumerPort};
+use crate::wire::{Halt, Progress, Seq, Stall, StallCause};
 
 /// A running consumer. Dropping the handle leaves it running until its node shuts down.
 pub struct Consumer {
     scheduler: Arc<Scheduler>,
-    home: Arc<dyn ConsumerHome>,
 }
 
 /// How far a consumer has got in one producer.
@@ -32,29 +33,25 @@ pub struct Followed {
 }
 
 impl Consumer {
-    pub(crate) fn new(scheduler: Arc<Scheduler>, home: Arc<dyn ConsumerHome>) -> Self {
-        Self { scheduler, home }
+    pub(crate) fn new(scheduler: Arc<Scheduler>) -> Self {
+        Self { scheduler }
     }
 
     /// Its name.
     pub fn name(&self) -> &str {
-        &self.scheduler.name
+        &self.scheduler.profile().name
     }
 
     /// The producers that it has met, or that its sink has a position for, by name.
     pub fn producers(&self) -> Vec<Followed> {
-        let schedule = self.scheduler.schedule.lock();
-        let describe = |&index: &usize| {
-            let track = &schedule.tracks[index];
-            let stall = schedule.stall(index).cloned();
-            Followed {
-                name: track.producer.to_string(),
-                progress: track.progress,
-                stall,
-                halt: track.halt.clone(),
-            }
+        let schedule = &self.scheduler.lock().schedule;
+        let describe = |track: &Track| Followed {
+            name: track.producer.to_string(),
+            progress: track.progress(),
+            stall: schedule.stall(track).cloned(),
+            halt: track.halt().cloned(),
         };
-        schedule.by_name.values().map(describe).collect()
+        schedule.tracks().by_name().map(describe).collect()
     }
 
     /// Waits until op `seq` of `producer` is committed.
@@ -62,20 +59,20 @@ impl Consumer {
     /// # Errors
     /// If the time runs out, that producer halts, or the consumer is closed.
     pub fn wait(&self, producer: &str, seq: Seq, timeout: Duration) -> Result<(), WaitError> {
-        let patience = Patience::new(Some(timeout));
-        let mut schedule = self.scheduler.schedule.lock();
+        let deadline = Deadline::after(timeout);
+        let mut shared = self.scheduler.lock();
         loop {
-            let track = schedule.find(producer).map(|index| &schedule.tracks[index]);
-            if track.map_or(Seq(0), |track| track.progress.committed.seq) >= seq {
+            let track = shared.schedule.tracks().find(producer);
+            if track.map_or(Seq(0), |track| track.progress().committed.seq) >= seq {
                 return Ok(());
             }
-            if let Some(halt) = track.and_then(|track| track.halt.clone()) {
-                return Err(halt.into());
+            if let Some(halt) = track.and_then(Track::halt) {
+                return Err(halt.clone().into());
             }
-            if schedule.is_over() {
+            if shared.schedule.is_over() {
                 return Err(WaitError::Closed);
             }
-            patience.wait(&self.scheduler.changed, &mut schedule)?;
+            deadline.wait(self.scheduler.changed(), &mut shared)?;
         }
     }
 
@@ -94,7 +91,10 @@ impl Consumer {
         policy: OnFork,
         common: Option<Seq>,
     ) -> Result<(), Error> {
-        self.scheduler.lock().rule(producer, Ruling { policy, common }).map_err(Error::Setting)
+        let resolution = Resolution { policy, common };
+        self.scheduler
+            .change(|schedule| schedule.resolve(producer, resolution))
+            .map_err(Error::Setting)
     }
 
     /// Passes over the record that keeps failing in `producer`, or over a gap, so that those ops never take effect.
@@ -105,25 +105,24 @@ impl Consumer {
     /// # Errors
     /// [`Error::Setting`], if the consumer is not held up by just those ops.
     pub fn skip(&self, producer: &str, through: Seq) -> Result<(), Error> {
-        self.scheduler.lock().skip(producer, through).map_err(Error::Setting)
+        self.scheduler.change(|schedule| schedule.skip(producer, through)).map_err(Error::Setting)
     }
 
     /// Commits nothing more until it is resumed, so that ops wait at their holders. Those are told
     /// `reason` as its stall. It may be called from the sink.
     pub fn pause(&self, reason: &str) {
-        self.scheduler
-            .lock()
-            .set_pause(Some(Stall::new(StallCause::Paused, reason.replace(char::is_control, " "))));
+        let stall = Stall::new(StallCause::Paused, reason.replace(char::is_control, " "));
+        self.scheduler.change(|schedule| schedule.set_pause(Some(stall)));
     }
 
     /// Ends a pause.
     pub fn resume(&self) {
-        self.scheduler.lock().set_pause(None);
+        self.scheduler.change(|schedule| schedule.set_pause(None));
     }
 
     /// Whether it has closed, and has dropped its sinks.
     pub fn is_closed(&self) -> bool {
-        self.scheduler.schedule.lock().is_over()
+        self.scheduler.is_over()
     }
 
     /// Begins what [`close`](Self::close) does, without waiting for it.
@@ -133,24 +132,38 @@ impl Consumer {
 
     /// Lets commits that are under way end, then syncs and drops the sinks.
     ///
-    /// On a loop's or a handler's thread it cannot wait for that, and only asks for it; the name is
-    /// then taken until it is done. The consumer stays registered with its producers, which keep
-    /// ops for it until it is run again. A relay closes its copies, and lets go of their directories.
+    /// The consumer stays registered with its producers, which keep ops for it until it is run again. A
+    /// relay closes its copies, and lets go of their directories.
+    ///
+    /// Inside a handler or a task, or on a thread that drives another node, this may not wait. It then
+    /// does as [`ask_to_close`](Self::ask_to_close), and the name is taken until the consumer has closed.
     ///
     /// # Errors
-    /// If commits are left unsynced, because the sink has failed.
+    /// [`Error::Sink`] with a [`Failure`](crate::Failure), if commits are left unsynced.
+    /// [`Error::WouldBlock`] for a relay, if this may not wait and its directories are still in use.
     pub fn close(self) -> Result<(), Error> {
-        self.scheduler.stop();
-        let mut schedule = self.scheduler.schedule.lock();
-        while !schedule.is_over()
-            && Patience::new(None).wait(&self.scheduler.changed, &mut schedule).is_ok()
-        {}
-        let fault = schedule.last_fault.take();
-        drop(schedule);
-        if self.scheduler.is_relay {
-            self.home.await_loop();
+        const ASKED: &str = "the relay has been asked to close, and has not closed yet";
+        let (scheduler, context) = (&self.scheduler, self.scheduler.context());
+        let is_relay = scheduler.profile().kind == ConsumerKind::Relay;
+        scheduler.stop();
+        // Between two polls, the thread that drives the loop can safely wait: workers never wait for the loop.
+        let drives_loop = NoBlocking::applies() && context.try_drive_loop();
+        if drives_loop && scheduler.threading() == Threading::Inline {
+            scheduler.run_pending();
         }
-        fault.map_or(Ok(()), |fault| Err(Error::Sink(fault.into())))
+        let mut shared = scheduler.lock();
+        while !shared.schedule.is_over() {
+            if NoBlocking::applies() && !drives_loop {
+                return if is_relay { Err(Error::WouldBlock(ASKED)) } else { Ok(()) };
+            }
+            scheduler.changed().wait(&mut shared);
+        }
+        let failure = shared.schedule.last_failure().cloned();
+        drop(shared);
+        if is_relay && !context.await_loop() {
+            return Err(Error::WouldBlock(ASKED));
+        }
+        failure.map_or(Ok(()), |failure| Err(Error::Sink(failure.into())))
     }
 }
 

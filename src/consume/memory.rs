@@ -3,7 +3,10 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use super::{Checkpoint, Fault, Group, Sink};
+use super::checkpoint::Checkpoint;
+use super::group::Group;
+use super::sink::Sink;
+use crate::base::fault::Fault;
 use crate::wire::{Name, Op, Position};
 
 type OnPark = Box<dyn FnMut(Op<'_>, &str) + Send>;
@@ -60,6 +63,7 @@ fn visit_new(
     for advance in group.advances().iter().filter(|_| group.batches().next().is_none()) {
         handled.insert(advance.producer.clone(), advance.to);
     }
+    group.forgotten().for_each(|producer| _ = handled.remove(producer));
     Ok(())
 }
 

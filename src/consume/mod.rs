@@ -1,44 +1,56 @@
-//! Consumers: batches are prepared on any worker, and committed to a sink in order.
+//! Consumers: batches are prepared on any worker, and committed to a sink in causal order.
 //!
-//! `schedule` decides what is to be done and `work` does it, so the same code runs on a pool of
-//! threads (`pool`) or inline on the node's loop.
+//! A consumer has a *track* for each producer that it follows, and a *lane* for each of its sinks.
+//!
+//! ```text
+//! protocol ──batch──▶ gate ──▶ track's queue ──▶ lane ──group──▶ worker ──▶ sink
+//!          ◀─progress─────────────┘
+//! ```
+//!
+//! The `schedule` holds the tracks and the lanes, and decides what is to be done. A `worker` does it,
+//! on a thread of its own or on the node's loop. The `scheduler` is the lock that they share.
 
+mod agenda;
 mod batch;
 mod builder;
 mod checkpoint;
 mod copies;
+mod diagnosis;
+mod failure;
 mod file;
+mod fork;
+mod gate;
 mod group;
 mod handle;
-mod home;
 mod lane;
 mod memory;
 mod policy;
-pub(crate) mod pool;
+mod presence;
 mod pull;
+mod queue;
 mod relay;
+mod retirements;
 mod schedule;
 mod scheduler;
 mod sink;
+mod sink_stats;
+mod table;
 mod track;
+mod tracks;
 mod work;
+mod worker;
 
 pub use batch::Batch;
 pub use builder::ConsumerBuilder;
 pub use checkpoint::{Checkpoint, CheckpointError};
 pub use file::{FileSink, FileSinkError};
+#[cfg(any(test, fuzzing))]
+pub(crate) use group::with_advance;
 pub use group::{Advance, Group};
 pub use handle::{Consumer, Followed};
-pub(crate) use home::ConsumerHome;
 pub use memory::MemorySink;
 pub use policy::{OnFailure, OnFork};
 pub use pull::{Deliveries, Delivery};
 pub use relay::RelayBuilder;
-pub(crate) use schedule::{MAX_PRODUCERS, Schedule};
-pub(crate) use scheduler::{Scheduler, Urgency};
 pub use sink::{Piece, Sink};
-pub(crate) use track::LastHolder;
-#[cfg(test)]
-pub(crate) use work::{Outcome, Work};
-
-use crate::base::fault::Fault;
+pub(crate) use table::ConsumerTable;

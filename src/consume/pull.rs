@@ -2,11 +2,16 @@
 
 use std::fmt;
 
-use super::{Batch, Checkpoint, Consumer, ConsumerBuilder, Fault, Group, Sink};
+use super::batch::Batch;
+use super::checkpoint::Checkpoint;
+use super::group::Group;
+use super::handle::Consumer;
+use super::sink::Sink;
+use crate::base::fault::Fault;
 use crate::error::Error;
 use crate::wire::Op;
 
-/// The application's end of a consumer, from [`ConsumerBuilder::pull`]. Dropping it stops the consumer.
+/// The application's end of a consumer, from [`ConsumerBuilder::pull`](crate::ConsumerBuilder::pull). Dropping it stops the consumer.
 pub struct Deliveries {
     deliveries: async_channel::Receiver<Delivery>,
     consumer: Consumer,
@@ -24,35 +29,22 @@ pub struct Delivery {
     answer: crossbeam_channel::Sender<Checkpoint>,
 }
 
-/// Hands each group to the application, and waits for its word.
-struct Bridge {
+/// Hands each group to the application, and waits for its answer.
+pub(super) struct Bridge {
     deliveries: async_channel::Sender<Delivery>,
     checkpoint: Checkpoint,
 }
 
-impl ConsumerBuilder {
-    /// Starts to consume from the checkpoint that the application has stored, or from the default one.
-    ///
-    /// Halts come as events of the node. Such a consumer cannot park, take a snapshot or roll back.
-    ///
-    /// # Errors
-    /// As for [`run`](Self::run), and if it is set to be inline.
-    pub fn pull(self, checkpoint: Checkpoint) -> Result<Deliveries, Error> {
-        if self.is_inline() {
-            return Err(Error::Setting(
-                "a consumer that is pulled from would hold up the loop: do not make it inline"
-                    .into(),
-            ));
-        }
-        let (sender, deliveries) = async_channel::bounded(1);
-        Ok(Deliveries {
-            deliveries,
-            consumer: self.run(Bridge { deliveries: sender, checkpoint })?,
-        })
-    }
-}
-
 impl Deliveries {
+    /// `run` starts a consumer on the sink that it is given.
+    pub(super) fn start(
+        checkpoint: Checkpoint,
+        run: impl FnOnce(Bridge) -> Result<Consumer, Error>,
+    ) -> Result<Self, Error> {
+        let (sender, deliveries) = async_channel::bounded(1);
+        Ok(Self { deliveries, consumer: run(Bridge { deliveries: sender, checkpoint })? })
+    }
+
     /// The next delivery, or `None` once the node has shut down. Dropping the future loses nothing.
     pub async fn next(&self) -> Option<Delivery> {
         self.deliveries.recv().await.ok()
@@ -105,8 +97,8 @@ impl Sink for Bridge {
     }
 
     fn commit(&mut self, group: Group<'_>) -> Result<(), Fault> {
-        let (mut checkpoint, (answer, answered)) =
-            (self.checkpoint.clone(), crossbeam_channel::bounded(1));
+        let (answer, answered) = crossbeam_channel::bounded(1);
+        let mut checkpoint = self.checkpoint.clone();
         checkpoint.apply(&group);
         let delivery = Delivery {
             batches: group.batches().map(Batch::share).collect(),

@@ -6,16 +6,19 @@ use std::sync::Arc;
 
 use super::builder::ConsumerBuilder;
 use super::copies::{Copies, Setup};
-use super::work::Kit;
-use super::{Consumer, ConsumerHome, OnFork};
+use super::handle::Consumer;
+use super::policy::OnFork;
+use super::table::ConsumerTable;
+use crate::context::Context;
 use crate::error::Error;
-use crate::ring::Ring;
+use crate::log::{Ring, check_capacity};
+use crate::proto::ConsumerKind;
 use crate::wire::{Retention, Start, check_name};
 
 /// A relay that is being set up, from [`Node::relay`](crate::Node::relay).
 #[must_use = "a relay does nothing until it is run"]
 pub struct RelayBuilder {
-    home: Arc<dyn ConsumerHome>,
+    context: Arc<Context>,
     name: String,
     consumer: ConsumerBuilder,
     expected: Vec<String>,
@@ -23,9 +26,16 @@ pub struct RelayBuilder {
 }
 
 impl RelayBuilder {
-    pub(crate) fn new(home: Arc<dyn ConsumerHome>, name: &str) -> Self {
-        let consumer = ConsumerBuilder::new(home.clone(), name).start(Start::Earliest);
-        Self { home, name: name.into(), consumer, expected: Vec::new(), setup: Box::new(|_, _| ()) }
+    pub(crate) fn new(table: Arc<ConsumerTable>, name: &str) -> Self {
+        let context = table.context().clone();
+        let consumer = ConsumerBuilder::new(table, name).start(Start::Earliest);
+        Self {
+            context,
+            name: name.into(),
+            consumer,
+            expected: Vec::new(),
+            setup: Box::new(|_, _| ()),
+        }
     }
 
     /// Copies only the producers that match, as [`ConsumerBuilder::from`] does.
@@ -78,17 +88,17 @@ impl RelayBuilder {
     /// # Errors
     /// If a copy cannot be opened, or a name or a setting is not valid.
     pub fn run(self, dir: impl AsRef<Path>, capacity: u64) -> Result<Consumer, Error> {
-        let Self { home, name, consumer, expected, setup } = self;
+        let Self { context, name, consumer, expected, setup } = self;
         expected.iter().try_for_each(|name| check_name(name))?;
         if expected.contains(&name) {
             return Err(Error::Setting(format!(
                 "relay {name:?} cannot expect itself: name the consumers behind it"
             )));
         }
-        crate::ring::checked(capacity)?;
-        consumer.start_with(true, |filter| {
-            let copies = Copies::open(home, &name, dir.as_ref(), capacity, expected, setup)?;
-            Ok((copies.heads(), vec![Kit::with(Box::new(copies), filter)]))
+        check_capacity(capacity)?;
+        consumer.start_with(ConsumerKind::Relay, || {
+            let copies = Copies::open(context, &name, dir.as_ref(), capacity, expected, setup)?;
+            Ok((copies.heads(), vec![Box::new(copies)]))
         })
     }
 }

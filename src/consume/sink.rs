@@ -1,6 +1,8 @@
 //! Where a consumer commits.
 
-use super::{Checkpoint, Fault, Group};
+use super::checkpoint::Checkpoint;
+use super::group::Group;
+use crate::base::fault::Fault;
 
 /// A store that keeps the effects of ops together with the positions that they reach.
 ///

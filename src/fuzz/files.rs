@@ -6,12 +6,10 @@ use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use super::Input;
-use super::link::Bench;
+use super::input::Input;
+use super::link::Harness;
 use crate::wire::Name;
-use crate::{
-    Checkpoint, Draft, FileSink, Filter, Group, KIB, Node, Position, Ring, Seq, Sink, Until,
-};
+use crate::{Checkpoint, Draft, FileSink, Filter, KIB, Node, Position, Ring, Seq, Sink, Until};
 
 /// Where a ring's two headers and its records begin in `ring.synced`.
 const RING_PARTS: [usize; 3] = [4 << 10, 1156 << 10, 2308 << 10];
@@ -112,13 +110,13 @@ pub fn ring(bytes: &[u8]) {
         std::hint::black_box((op.headers().count(), op.appended()));
         Ok(())
     });
-    let mut bench = Bench::new();
+    let mut harness = Harness::new();
     if let Some(mut producer) = Ring::open_existing(&dir.0)
         .ok()
-        .and_then(|ring| bench.node.recover("p", ring).ok()?.abandon().ok())
+        .and_then(|ring| harness.node.recover("p", ring).ok()?.abandon().ok())
     {
         (0..5).for_each(|_| drop(producer.try_append(&[0; 1000])));
-        bench.serve();
+        harness.serve();
     }
 }
 
@@ -149,9 +147,12 @@ pub fn checkpoints(bytes: &[u8]) {
         && let Ok(checkpoint) = Sink::<()>::load(&mut sink)
     {
         let (from, producer) = (checkpoint.position("p"), Name::new("p").expect("it is valid"));
-        let _ = Group::of_advance(producer, from, Position { seq: common, ..from }, |group| {
-            sink.rollback(group)
-        });
+        let _ = crate::consume::with_advance(
+            &producer,
+            from,
+            Position { seq: common, ..from },
+            |group| sink.rollback(group),
+        );
         let _ = Sink::<()>::load(&mut sink);
     }
 }

@@ -9,15 +9,14 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use zerocopy::IntoBytes;
 
-use super::Input;
+use super::input::Input;
 use crate::base::doorbell::Doorbell;
 use crate::base::time::Now;
 use crate::calls::{Caller, Service};
-use crate::node::Membership;
-use crate::node::event_loop::{Loop, Settings};
-use crate::node::host::System;
-use crate::node::network::{Address, LinkKey, Network, Range, Readiness, Socket};
-use crate::protocol::Identity;
+use crate::context::{Context, FileSystem};
+use crate::proto::{ConnectionId, Identity};
+use crate::runtime::{EventLoop, NodeState, Settings, Threads};
+use crate::transport::{Network, Readiness, Scope, Socket};
 use crate::wire::{
     BatchHeader, Field, FrameHeader, FrameKind, MAGIC, Message, Name, Offer, Position,
 };
@@ -27,6 +26,7 @@ use crate::{Draft, Event, KIB, MemorySink, Node, Ring};
 #[derive(Clone, Default)]
 struct Wire {
     waiting: Arc<Mutex<VecDeque<u8>>>,
+    id: Arc<Mutex<ConnectionId>>,
     has_called: bool,
 }
 
@@ -44,19 +44,12 @@ impl Network for Wire {
         Err(ErrorKind::Unsupported.into())
     }
 
-    fn pair(&mut self) -> io::Result<[Box<dyn Socket>; 2]> {
-        Err(ErrorKind::Unsupported.into())
-    }
-
-    fn resolve(&mut self, _: u32, _: &Address) -> io::Result<()> {
-        Err(ErrorKind::Unsupported.into())
-    }
-
     fn stop_listening(&mut self) {}
 }
 
 impl Socket for Wire {
-    fn watch(&mut self, _: LinkKey) -> io::Result<()> {
+    fn watch(&mut self, id: ConnectionId) -> io::Result<()> {
+        *self.id.lock() = id;
         Ok(())
     }
 
@@ -73,10 +66,9 @@ impl Socket for Wire {
     fn finish(&mut self) {}
 }
 
-pub(super) struct Bench {
+pub(super) struct Harness {
     pub node: Node,
-    event_loop: Loop,
-    membership: Membership,
+    event_loop: EventLoop,
     wire: Wire,
     frames: u32,
     /// After the records that have been sent.
@@ -91,25 +83,21 @@ fn identity(node: &str, instance: u64) -> Identity {
     Identity { cluster: name("c"), node: name(node), instance, timeout: Duration::from_secs(60) }
 }
 
-impl Bench {
+impl Harness {
     pub fn new() -> Self {
-        let (membership, commands) = Membership::new(
-            Doorbell::new(|| ()),
-            fastrand::Rng::with_seed(1),
-            Arc::new(System),
-            Range::Loopback,
-        );
-        let (settings, wire) = (
-            Settings { identity: identity("n", 1), max_links: 2, authorise: None },
-            Wire::default(),
-        );
-        let mut event_loop =
-            Loop::new(settings, Box::new(wire.clone()), membership.clone(), commands);
-        event_loop.handle_connection();
+        let rng = fastrand::Rng::with_seed(1);
+        let context =
+            Context::new(Doorbell::new(|| ()), Arc::new(Threads::new()), Arc::new(FileSystem), rng);
+        let state = NodeState::new(context, None, Scope::Loopback);
+        let resolver = Arc::new(|_: &str| Err(ErrorKind::Unsupported.into()));
+        let settings =
+            Settings { identity: identity("n", 1), max_links: 2, authorise: None, resolver };
+        let wire = Wire::default();
+        let mut event_loop = EventLoop::new(settings, Box::new(wire.clone()), state.clone());
+        event_loop.handle_caller();
         Self {
-            node: Node::new(name("n"), Vec::new(), membership.clone()),
+            node: Node::new(name("n"), Vec::new(), state),
             event_loop,
-            membership,
             wire,
             frames: 0,
             position: Position::START,
@@ -119,8 +107,10 @@ impl Bench {
     fn send(&mut self, bytes: &[u8]) {
         self.wire.waiting.lock().extend(bytes);
         for _ in 0..2 {
-            self.event_loop
-                .handle_readiness(0, Readiness { readable: true, writable: true, hung_up: false });
+            self.event_loop.handle_readiness(
+                *self.wire.id.lock(),
+                Readiness { readable: true, writable: true, hung_up: false },
+            );
             self.event_loop.step(Now::read());
         }
     }
@@ -151,7 +141,7 @@ impl Bench {
             ),
             5 | 6 => {
                 let (from, records) = (self.position, Input(piece).records(&mut self.position));
-                let kind = if shape & 7 == 5 { FrameKind::Batch } else { FrameKind::Tail };
+                let kind = if shape & 7 == 5 { FrameKind::Batch } else { FrameKind::Returned };
                 self.frame(
                     kind,
                     stream,
@@ -166,7 +156,7 @@ impl Bench {
     /// With a peer that has said hello, and has subscribed to `p` from its start.
     pub fn serve(&mut self) {
         self.send(MAGIC);
-        self.say(&identity("peer", 2).hello(1));
+        self.say(&Message::Hello { hello: identity("peer", 2).hello(1) });
         let report = crate::wire::Report { credit: 1 << 20, ..Default::default() };
         let terms = crate::wire::Terms { start: crate::Start::Earliest, ..Default::default() };
         let subscribe = crate::wire::Subscribe {
@@ -182,37 +172,39 @@ impl Bench {
     }
 }
 
-impl Drop for Bench {
+impl Drop for Harness {
     /// A panic in a handler or a task is caught, so it shows only as an event.
     fn drop(&mut self) {
         self.node.status();
         while let Some(event) = self.node.next_event(Duration::ZERO) {
             assert!(
-                !matches!(&event, Event::TaskFailing { .. } | Event::Failing { .. })
-                    || !event.to_string().contains("panic"),
+                !matches!(
+                    &event,
+                    Event::TaskFailing { .. } | Event::Failing { .. } | Event::Panicked { .. }
+                ) || !event.to_string().contains("panic"),
                 "{event}"
             );
         }
         self.event_loop.shut_down(Now::read());
-        self.membership.close();
+        self.event_loop.state().close();
     }
 }
 
 /// Anything in place of the magic and the hello.
 pub fn handshake(bytes: &[u8]) {
-    let (mut bench, mut input) = (Bench::new(), Input(bytes));
+    let (mut harness, mut input) = (Harness::new(), Input(bytes));
     if input.byte() > 0 {
-        bench.send(MAGIC);
+        harness.send(MAGIC);
     }
     while !input.0.is_empty() {
-        bench.feed(&mut input);
+        harness.feed(&mut input);
     }
 }
 
 /// Anything after a good handshake, with a subscription each way and some channels open.
 pub fn frames(bytes: &[u8]) {
-    let (mut bench, mut input) = (Bench::new(), Input(bytes));
-    let node = bench.node.lend();
+    let (mut harness, mut input) = (Harness::new(), Input(bytes));
+    let node = harness.node.lend();
     let mut producer =
         node.producer("p", Ring::memory(4 * KIB).expect("it is small")).expect("it is new");
     let sink = MemorySink::new(|op| {
@@ -237,10 +229,10 @@ pub fn frames(bytes: &[u8]) {
     let caller = Caller::builder("t").run(&node).expect("it is new");
     #[cfg(feature = "jobs")]
     let worker = crate::jobs::Worker::builder("j").prefetch(4).run(&node).expect("it is new");
-    bench.serve();
-    bench.say(&Message::Offer { producer: name("q"), offer: Offer::default() });
+    harness.serve();
+    harness.say(&Message::Offer { producer: name("q"), offer: Offer::default() });
     for (stream, channel) in (1..).zip(["caller:s", "service:t", "queue:j"]) {
-        bench.say(&Message::Open { stream, channel: name(channel), credit: 1 << 20 });
+        harness.say(&Message::Open { stream, channel: name(channel), credit: 1 << 20 });
     }
     let _call = caller.start("x");
     while !input.0.is_empty() {
@@ -249,6 +241,6 @@ pub fn frames(bytes: &[u8]) {
         let _ = worker
             .next(Duration::ZERO)
             .map(|job| (job.id(), job.header("h").is_some(), job.expires()));
-        bench.feed(&mut input);
+        harness.feed(&mut input);
     }
 }

@@ -6,19 +6,14 @@ use std::net::{SocketAddr, ToSocketAddrs};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::alarm::Alarm;
-use super::driver::{Driver, Parts};
-use super::event_loop::{Loop, Settings};
-use super::host::System;
-use super::idle::{Idle, Idler};
-use super::membership::{Command, Membership};
-use super::network::Range;
-use super::tcp::{self, Resolver, Tcp};
-use super::{Node, Tls};
-use crate::base::doorbell::Doorbell;
+use super::driver::Driver;
+use super::handle::Node;
+use crate::base::deadline::NoBlocking;
+use crate::context::{Command, Context, FileSystem};
 use crate::error::Error;
-use crate::node::access::{Action, Authorise};
-use crate::protocol::Identity;
+use crate::proto::{Action, Authorise, Identity};
+use crate::runtime::{EventLoop, Idle, NodeState, Poller, Resolver, Settings, Threads, new_poll};
+use crate::transport::{Scope, Tcp, Tls};
 use crate::wire::Name;
 
 /// A node that is being set up, from [`Node::builder`].
@@ -37,9 +32,10 @@ pub struct NodeBuilder {
     authorise: Option<Authorise>,
 }
 
-impl NodeBuilder {
-    pub(super) fn new(name: &str) -> Self {
-        Self {
+impl Node {
+    /// Begins a node. No two nodes that link with one peer may have the same name.
+    pub fn builder(name: &str) -> NodeBuilder {
+        NodeBuilder {
             name: name.into(),
             cluster: "default".into(),
             listen: Vec::new(),
@@ -53,7 +49,9 @@ impl NodeBuilder {
             resolver: Arc::new(|address| Ok(address.to_socket_addrs()?.collect())),
         }
     }
+}
 
+impl NodeBuilder {
     /// Accepts links on `HOST:PORT`, where port 0 means any that is free. It may be repeated.
     pub fn listen(mut self, address: impl ToString) -> Self {
         self.listen.push(address.to_string());
@@ -121,7 +119,7 @@ impl NodeBuilder {
 
     /// Replaces the system's resolver for the addresses that are dialled.
     ///
-    /// It is given `HOST:PORT` before each round of dialling, on a thread of its own.
+    /// It is given `HOST:PORT` before each round of dialling, on another thread.
     pub fn resolver(
         mut self,
         resolve: impl Fn(&str) -> io::Result<Vec<SocketAddr>> + Send + Sync + 'static,
@@ -136,10 +134,13 @@ impl NodeBuilder {
     /// If a name, an address or a setting is not valid, an address cannot be listened on, or one is
     /// beyond this host with neither [`tls`](Self::tls) nor [`plaintext`](Self::plaintext).
     pub fn spawn(self) -> Result<Node, Error> {
-        let (mut node, parts) = self.assemble()?;
-        let thread = std::thread::Builder::new().name("oncewire-loop".into());
-        node.thread = Some(thread.spawn(move || Driver::new(parts).run())?);
-        Ok(node)
+        let (node, mut poller) = self.assemble()?;
+        let thread = std::thread::Builder::new().name("oncewire-loop".into()).spawn(move || {
+            let _no_blocking = NoBlocking::on_this_thread();
+            poller.run();
+            drop(poller);
+        })?;
+        Ok(node.running_on(thread))
     }
 
     /// Makes a node that works only while this thread calls [`Driver::poll`].
@@ -147,10 +148,12 @@ impl NodeBuilder {
     /// # Errors
     /// As for [`spawn`](Self::spawn).
     pub fn build(self) -> Result<(Node, Driver), Error> {
-        self.assemble().map(|(node, parts)| (node, Driver::new(parts)))
+        let (node, poller) = self.assemble()?;
+        let driver = Driver::new(poller, &node.state().context);
+        Ok((node, driver))
     }
 
-    fn assemble(self) -> Result<(Node, Parts), Error> {
+    fn assemble(self) -> Result<(Node, Poller), Error> {
         let (name, cluster) = (Name::new(&self.name)?, Name::new(&self.cluster)?);
         if !(Duration::from_millis(50)..=Duration::from_secs(86_400)).contains(&self.timeout) {
             let timeout = self.timeout;
@@ -158,38 +161,41 @@ impl NodeBuilder {
                 "a timeout of {timeout:?} is not possible: choose from 50 ms to a day"
             )));
         }
-        let poll = mio::Poll::new()?;
-        let waker = mio::Waker::new(poll.registry(), tcp::WAKER)?;
-        let bell = Doorbell::new(move || waker.wake().expect("an eventfd can be written"));
-        let mut rng = fastrand::Rng::with_seed(random_seed());
-        let range = if self.tls.is_some() || self.allows_plaintext {
-            Range::Anywhere
-        } else {
-            Range::Loopback
-        };
-        let (membership, commands) = Membership::new(bell, rng.fork(), Arc::new(System), range);
         self.tls.iter().try_for_each(|tls| tls.check_own(&name))?;
-        *membership.tls() = self.tls;
+        let scope = if self.tls.is_some() || self.allows_plaintext {
+            Scope::Anywhere
+        } else {
+            Scope::Loopback
+        };
+        let (poll, bell) = new_poll()?;
+        let mut rng = fastrand::Rng::with_seed(random_seed());
+        let context =
+            Context::new(bell, Arc::new(Threads::new()), Arc::new(FileSystem), rng.fork());
         for address in &self.connect {
-            membership.send(Command::Connect(range.parse(address)?))?;
+            context.post(Command::Connect(scope.parse(address)?))?;
         }
-        let mut network = Tcp::new(poll.registry().try_clone()?, self.resolver, membership.clone());
+        let mut network = Tcp::new(poll.registry().try_clone()?, scope);
         let listening =
             self.listen.iter().map(|address| network.listen(address)).collect::<Result<_, _>>()?;
 
-        let identity =
-            Identity { cluster, node: name.clone(), instance: rng.u64(..), timeout: self.timeout };
-        let settings = Settings { identity, max_links: self.max_links, authorise: self.authorise };
-        let event_loop = Loop::new(settings, Box::new(network), membership.clone(), commands);
-        let alarm = Alarm::new(poll.registry())?;
-        let parts = Parts {
-            event_loop,
-            poll,
-            alarm,
-            idler: Idler::new(self.idle),
-            membership: membership.clone(),
+        let settings = Settings {
+            identity: Identity {
+                cluster,
+                node: name.clone(),
+                instance: rng.u64(..),
+                timeout: self.timeout,
+            },
+            max_links: self.max_links,
+            authorise: self.authorise,
+            resolver: self.resolver,
         };
-        Ok((Node::new(name, listening, membership), parts))
+        let state = NodeState::new(context, self.tls, scope);
+        let poller = Poller::new(
+            EventLoop::new(settings, Box::new(network), state.clone()),
+            poll,
+            self.idle,
+        )?;
+        Ok((Node::new(name, listening, state), poller))
     }
 }
 

@@ -1,22 +1,21 @@
 //! The application's own state machines, which a node steps when they are woken or due.
 
 use std::fmt;
-use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Wake, Waker};
-use std::thread;
 use std::time::Instant;
 
-use crossbeam_utils::sync::Parker;
-
-use super::{Command, Node};
-use crate::base::fault::{Fault, guarded};
-use crate::base::patience::NoBlocking;
+use super::handle::Node;
+use crate::base::backoff::Backoff;
+use crate::base::deadline::NoBlocking;
+use crate::base::fault::{Failure, Fault, guarded};
+use crate::base::job::{BoxedJob, Job, Placement, Step};
+use crate::base::notifier::Notifier;
+use crate::context::Command;
 use crate::error::Error;
 use crate::event::Event;
-use crate::home::Home;
-use crate::protocol::Backoff;
+use crate::runtime::RunningTask;
 
 /// Work that lives with a node, such as a protocol over a [`Channel`](crate::channel::Channel). Run it with [`Node::task`].
 ///
@@ -63,49 +62,40 @@ pub enum Place {
 pub struct TaskBuilder {
     name: String,
     node: Node,
-    signal: Arc<Signal>,
-    parker: Option<Parker>,
+    place: Place,
+    waker: Arc<TaskWaker>,
 }
 
-struct Signal {
+/// A job may be polled for no reason, and a task is promised more than that. So its wakes are counted apart.
+struct TaskWaker {
     is_woken: AtomicBool,
-    is_dismissed: AtomicBool,
-    is_over: AtomicBool,
-    ring: Box<dyn Fn() + Send + Sync>,
+    notifier: Arc<Notifier>,
 }
 
-impl Wake for Signal {
+impl Wake for TaskWaker {
     fn wake(self: Arc<Self>) {
         self.wake_by_ref();
     }
 
     fn wake_by_ref(self: &Arc<Self>) {
         if !self.is_woken.swap(true, Ordering::AcqRel) {
-            (self.ring)();
+            self.notifier.notify();
         }
     }
 }
 
-impl TaskBuilder {
-    pub(super) fn new(node: Node, name: &str, place: Place) -> Self {
-        let parker = (place == Place::Thread).then(Parker::new);
-        let (unparker, bell) = (
-            parker.as_ref().map(|parker| parker.unparker().clone()),
-            node.membership.bell().clone(),
-        );
-        let ring = move || unparker.as_ref().map_or_else(|| bell.ring(), |thread| thread.unpark());
-        let signal = Signal {
-            is_woken: true.into(),
-            is_dismissed: false.into(),
-            is_over: false.into(),
-            ring: Box::new(ring),
-        };
-        Self { name: name.into(), node, signal: Arc::new(signal), parker }
+impl Node {
+    /// Begins a task. Events give its name.
+    pub fn task(&self, name: &str, place: Place) -> TaskBuilder {
+        let waker = Arc::new(TaskWaker { is_woken: true.into(), notifier: Notifier::new() });
+        TaskBuilder { name: name.into(), node: self.lend(), place, waker }
     }
+}
 
+impl TaskBuilder {
     /// Has the task stepped soon, from any thread.
     pub fn waker(&self) -> Waker {
-        self.signal.clone().into()
+        self.waker.clone().into()
     }
 
     /// Steps the task for the first time, and from then on as it asks.
@@ -113,135 +103,104 @@ impl TaskBuilder {
     /// # Errors
     /// If the node has shut down, or no thread can be had.
     pub fn run(self, task: impl Task) -> Result<(), Error> {
-        let Self { name, node, signal, parker } = self;
-        let membership = node.membership.clone();
-        let runner = Runner {
+        let Self { name, node, place, waker } = self;
+        let (context, notifier) = (node.state().context.clone(), waker.notifier.clone());
+        if context.logs().is_closed() {
+            return Err(Error::Closed);
+        }
+        let job = TaskJob {
             name,
             task: Some(Box::new(task)),
+            running: node.state().tasks.add(notifier.clone()),
             node,
-            signal,
+            waker,
             due: None,
             backoff: Backoff::default(),
-            told: None,
+            last_failure: None,
         };
-        let Some(parker) = parker else {
-            return membership.send(Command::AddTask(Box::new(runner)));
-        };
-        let leash = Leash(runner.signal.clone());
-        membership.host().run_task(runner, parker)?;
-        membership.send(Command::AddLeash(leash))
+        let job = BoxedJob::new(job, notifier);
+        match place {
+            Place::Loop => context.send(Command::AddJob(job)),
+            Place::Thread => {
+                Ok(context.executor().spawn(Placement::Thread("oncewire-task"), job)?)
+            }
+        }
     }
 }
 
 /// A task, with what decides when it is stepped.
-pub(crate) struct Runner {
+struct TaskJob {
     name: String,
-    /// Absent once it is over.
+    /// Absent only while this is dropped.
     task: Option<Box<dyn Task>>,
+    running: RunningTask,
     node: Node,
-    signal: Arc<Signal>,
-    pub due: Option<Instant>,
+    waker: Arc<TaskWaker>,
+    due: Option<Instant>,
     backoff: Backoff,
     /// The failure that the application was last told of, for as long as steps keep failing.
-    told: Option<String>,
+    last_failure: Option<String>,
 }
 
-impl Runner {
-    /// The pause after a failure is not cut short.
-    pub fn is_woken(&self) -> bool {
-        self.told.is_none() && self.signal.is_woken.load(Ordering::Acquire)
-    }
-
-    pub fn is_over(&self) -> bool {
-        self.task.is_none()
-    }
-
-    /// Steps the task if it is woken or due, and returns whether it was.
-    pub fn poll(&mut self, now: Instant) -> bool {
-        if self.signal.is_dismissed.load(Ordering::Acquire) {
-            return self.end();
-        }
-        let is_due = self.is_woken() || self.due.is_some_and(|at| now >= at);
-        let Some(task) = self.task.as_mut().filter(|_| is_due) else { return false };
-        self.signal.is_woken.swap(false, Ordering::AcqRel);
-        match guarded(|| task.step(&self.node, now)) {
-            Ok(Next::Over) => _ = self.end(),
-            Ok(next) => {
-                self.due = if let Next::At(at) = next { Some(at) } else { None };
-                self.recover();
-            }
-            Err(reason) => self.fail(reason, now),
-        }
-        true
-    }
-
-    fn recover(&mut self) {
-        if self.told.take().is_some() {
+impl TaskJob {
+    fn clear_failure(&mut self) {
+        if self.last_failure.take().is_some() {
             self.backoff = Backoff::default();
-            self.node.membership.events().health().failing_tasks.remove(&self.name);
+            self.node.state().context.events().health().failing_tasks.remove(&self.name);
         }
     }
 
     #[cold]
-    fn fail(&mut self, reason: String, now: Instant) {
-        let membership = &self.node.membership;
-        self.due = Some(now + self.backoff.fail(&mut membership.rng()));
-        if self.told.replace(reason.clone()).as_ref() != Some(&reason) {
-            membership.events().health().failing_tasks.insert(self.name.clone(), reason.clone());
-            membership.events().emit(Event::TaskFailing { task: self.name.clone(), reason });
+    fn fail(&mut self, failure: Failure, now: Instant) {
+        let (context, reason) = (&self.node.state().context, failure.to_string());
+        self.due = Some(now + self.backoff.fail(&mut context.rng()));
+        if self.last_failure.replace(reason.clone()).as_ref() != Some(&reason) {
+            context.events().health().failing_tasks.insert(self.name.clone(), reason.clone());
+            context.events().emit(Event::TaskFailing { task: self.name.clone(), reason, failure });
         }
     }
+}
 
-    /// Returns whether the task was still there.
-    fn end(&mut self) -> bool {
-        let Some(task) = self.task.take() else { return false };
-        self.recover();
+impl Job for TaskJob {
+    fn poll(&mut self, now: Instant) -> Step {
+        let _no_blocking = NoBlocking::on_this_thread();
+        let Some(task) = self.task.as_mut().filter(|_| !self.running.must_stop()) else {
+            return Step::Done;
+        };
+        // A wake does not cut short the pause after a failure.
+        let is_woken = self.last_failure.is_none() && self.waker.is_woken.load(Ordering::Acquire);
+        if is_woken || self.due.is_some_and(|due| now >= due) {
+            self.waker.is_woken.swap(false, Ordering::AcqRel);
+            match guarded(|| task.step(&self.node, now)) {
+                Ok(Next::Over) => return Step::Done,
+                Ok(next) => {
+                    self.due = if let Next::At(due) = next { Some(due) } else { None };
+                    self.clear_failure();
+                }
+                Err(failure) => self.fail(failure, now),
+            }
+        }
+        Step::Sleep(self.due)
+    }
+
+    fn handle_panic(&mut self, failure: Failure) {
+        self.last_failure = None;
+        self.node
+            .state()
+            .context
+            .events()
+            .emit(Event::Panicked { what: self.name.clone(), failure });
+    }
+}
+
+impl Drop for TaskJob {
+    fn drop(&mut self) {
+        self.clear_failure();
+        let (task, _no_blocking) = (self.task.take(), NoBlocking::on_this_thread());
         let _ = guarded(move || {
             drop(task);
             Ok(())
         });
-        self.signal.is_over.store(true, Ordering::Release);
-        self.node.membership.bell().ring();
-        true
-    }
-
-    /// Runs on a thread until the task is over. `parker` is the one that its waker wakes.
-    pub fn spawn(mut self, parker: Parker) -> io::Result<()> {
-        let run = move || {
-            let _no_blocking = NoBlocking::on_this_thread();
-            while !self.is_over() {
-                if !self.poll(Instant::now()) {
-                    self.due.map_or_else(|| parker.park(), |at| parker.park_deadline(at));
-                }
-            }
-        };
-        thread::Builder::new().name("oncewire-task".into()).spawn(run).map(drop)
-    }
-}
-
-impl Drop for Runner {
-    fn drop(&mut self) {
-        self.end();
-    }
-}
-
-/// The loop's hold on a task that has a thread. Dropping it ends the task.
-pub(crate) struct Leash(Arc<Signal>);
-
-impl Leash {
-    pub fn dismiss(&self) {
-        self.0.is_dismissed.store(true, Ordering::Release);
-        (self.0.ring)();
-    }
-
-    pub fn is_over(&self) -> bool {
-        self.0.is_over.load(Ordering::Acquire)
-    }
-}
-
-impl Drop for Leash {
-    fn drop(&mut self) {
-        self.dismiss();
     }
 }
 

@@ -1,19 +1,15 @@
-//! A producer between its ring's opening and its first append, while it takes back a lost tail.
+//! A producer between its ring's opening and its first append, while it takes back lost ops.
 
-use std::collections::BTreeSet;
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use parking_lot::{Condvar, Mutex};
-
-use super::{Producer, ProducerHome};
-use crate::base::patience::Patience;
+use super::producer::Producer;
+use crate::base::deadline::Deadline;
+use crate::context::{Command, Context};
 use crate::error::{Error, WaitError};
-use crate::protocol::Checked;
-use crate::ring::Ring;
-use crate::wire::record::Records;
-use crate::wire::{Name, Position};
+use crate::log::{Recall, Ring, Role};
+use crate::wire::Name;
 
 /// A producer that is not open yet, from [`Node::recover`](crate::Node::recover).
 ///
@@ -41,48 +37,25 @@ use crate::wire::{Name, Position};
 #[must_use = "the producer is not open until this is finished or abandoned"]
 pub struct Recovery {
     recall: Arc<Recall>,
-    home: Arc<dyn ProducerHome>,
-}
-
-/// What a recovery shares with the loop.
-pub(crate) struct Recall {
-    pub producer: Name,
-    /// Where the ring ended when it was opened.
-    pub head: Position,
-    state: Mutex<State>,
-    changed: Condvar,
-}
-
-struct State {
-    /// Absent once the recovery is over.
-    ring: Option<Ring>,
-    silent: BTreeSet<Name>,
+    context: Arc<Context>,
+    /// Whether the loop has been told to ask its peers.
     is_asking: bool,
 }
 
-/// The loop's hold on a recall. Dropping it ends any wait for answers.
-pub(crate) struct Asking(pub Arc<Recall>);
-
 impl Recovery {
-    pub(crate) fn begin(
-        producer: Name,
-        ring: Ring,
-        home: Arc<dyn ProducerHome>,
-    ) -> Result<Self, Error> {
-        ring.check(&producer, false)?;
-        let (head, silent) = (ring.head(), ring.holders_of_tail());
-        let is_asking = !silent.is_empty();
-        let state = Mutex::new(State { ring: Some(ring), silent, is_asking });
-        let recall = Arc::new(Recall { producer, head, state, changed: Condvar::new() });
+    pub(crate) fn begin(producer: Name, ring: Ring, context: Arc<Context>) -> Result<Self, Error> {
+        ring.store().check_role(&producer, Role::Origin)?;
+        let recall = Arc::new(Recall::new(producer, ring));
+        let is_asking = !recall.silent().is_empty();
         if is_asking {
-            home.begin_recall(Asking(recall.clone()))?;
+            context.send(Command::BeginRecall(recall.clone()))?;
         }
-        Ok(Self { recall, home })
+        Ok(Self { recall, context, is_asking })
     }
 
     /// The consumers that may hold lost ops, and have not answered yet.
     pub fn silent(&self) -> Vec<String> {
-        self.recall.state.lock().silent.iter().map(Name::to_string).collect()
+        self.recall.silent()
     }
 
     /// Waits until nobody is silent.
@@ -90,14 +63,7 @@ impl Recovery {
     /// # Errors
     /// If the time runs out, this thread may not wait, or the node has shut down.
     pub fn wait(&self, timeout: Duration) -> Result<(), WaitError> {
-        let (patience, mut state) = (Patience::new(Some(timeout)), self.recall.state.lock());
-        while !state.silent.is_empty() {
-            if !state.is_asking {
-                return Err(WaitError::Closed);
-            }
-            patience.wait(&self.recall.changed, &mut state)?;
-        }
-        Ok(())
+        if self.recall.wait(Deadline::after(timeout))? { Ok(()) } else { Err(WaitError::Closed) }
     }
 
     /// Opens the producer, if nobody is silent.
@@ -109,7 +75,7 @@ impl Recovery {
         if consumers.is_empty() {
             return self.abandon();
         }
-        Err(Error::Silent { producer: self.recall.producer.to_string(), consumers })
+        Err(Error::Silent { producer: self.recall.producer().to_string(), consumers })
     }
 
     /// Opens the producer with what has come back so far. A silent consumer that has more will
@@ -118,68 +84,29 @@ impl Recovery {
     /// # Errors
     /// As for [`Node::producer`](crate::Node::producer).
     pub fn abandon(self) -> Result<Producer, Error> {
-        let ring = self.recall.state.lock().ring.take().expect("a recovery ends only once");
-        let (lost_after, last) = (self.recall.head.seq, ring.appended());
-        let writer = self.home.add_producer(self.recall.producer.clone(), ring, false)?;
+        self.context.wait_for_room()?;
+        let ring = self.recall.take_ring().expect("a recovery ends only once");
+        let (lost_after, last) = (self.recall.head().seq, ring.appended());
+        let writer =
+            self.context.logs().start(self.recall.producer().clone(), ring, Role::Origin)?;
         let handed_back = (last > lost_after).then(|| lost_after.plus(1)..=last);
-        Ok(Producer::new(writer, self.home.clone(), handed_back))
+        Ok(Producer::new(writer, self.context.clone(), handed_back))
     }
 }
 
 impl Drop for Recovery {
     fn drop(&mut self) {
-        let mut state = self.recall.state.lock();
-        let (_ring, is_asking) = (state.ring.take(), state.is_asking);
-        drop(state);
-        if is_asking {
-            self.home.end_recall(self.recall.clone());
+        drop(self.recall.take_ring());
+        if self.is_asking {
+            let _ = self.context.post(Command::EndRecall(self.recall.clone()));
         }
-    }
-}
-
-impl Recall {
-    fn change(&self, change: impl FnOnce(&mut Ring, &mut BTreeSet<Name>)) {
-        if let State { ring: Some(ring), silent, .. } = &mut *self.state.lock() {
-            change(ring, silent);
-            self.changed.notify_all();
-        }
-    }
-
-    pub fn take_back(&self, batch: &Checked) {
-        self.change(|ring, silent| {
-            ring.take_back(Records::new(&batch.records, batch.from));
-            // The witness may show that all that was ever sent is back.
-            if ring.holders_of_tail().is_empty() {
-                silent.clear();
-            }
-        });
-    }
-
-    pub fn answered(&self, consumer: &Name) {
-        self.change(|_, silent| _ = silent.remove(consumer));
-    }
-
-    /// Notes how far a peer has got. Under a higher term, there is nothing left to wait for.
-    pub fn meet(&self, position: Position) {
-        self.change(|ring, silent| {
-            if ring.meet(position) {
-                silent.clear();
-            }
-        });
-    }
-}
-
-impl Drop for Asking {
-    fn drop(&mut self) {
-        self.0.state.lock().is_asking = false;
-        self.0.changed.notify_all();
     }
 }
 
 impl fmt::Debug for Recovery {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Recovery")
-            .field("producer", &self.recall.producer)
+            .field("producer", self.recall.producer())
             .field("silent", &self.silent())
             .finish()
     }

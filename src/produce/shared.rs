@@ -8,9 +8,10 @@ use futures_lite::FutureExt;
 use futures_timer::Delay;
 use parking_lot::Mutex;
 
-use super::{Producer, Until};
+use super::producer::Producer;
+use super::wait::Until;
 use crate::error::WaitError;
-use crate::ring::{AppendError, Log};
+use crate::log::{AppendError, Log};
 use crate::wire::{Draft, Seq};
 
 /// How often a full ring is looked at, since room that comes with time alone wakes nobody.
@@ -26,12 +27,15 @@ pub struct SharedProducer {
     log: Arc<Log>,
 }
 
-impl SharedProducer {
-    pub(super) fn new(mut producer: Producer) -> Self {
-        producer.set_timeout(Some(Duration::ZERO));
-        Self { log: producer.writer.log.clone(), producer: Arc::new(Mutex::new(producer)) }
+impl Producer {
+    /// Makes a handle that can be cloned, and whose waits are futures.
+    pub fn into_shared(mut self) -> SharedProducer {
+        self.set_timeout(Some(Duration::ZERO));
+        SharedProducer { log: self.log().clone(), producer: Arc::new(Mutex::new(self)) }
     }
+}
 
+impl SharedProducer {
     /// Appends one op, once there is room.
     ///
     /// # Errors
@@ -61,7 +65,7 @@ impl SharedProducer {
         let attempt = || self.with(&append);
         let mut outcome = attempt();
         while matches!(outcome, Err(AppendError::Full)) {
-            let changed = self.log.changed.tasks.listen();
+            let changed = self.log.changed().tasks.listen();
             outcome = attempt();
             if matches!(outcome, Err(AppendError::Full)) {
                 changed.or(Delay::new(RECHECK)).await;
@@ -76,7 +80,7 @@ impl SharedProducer {
     /// If the producer stops, or a consumer halts short of `seq`.
     pub async fn wait(&self, seq: Seq, until: Until) -> Result<(), WaitError> {
         loop {
-            let changed = self.log.changed.tasks.listen();
+            let changed = self.log.changed().tasks.listen();
             let outcome = self.producer.lock().wait(seq, until, Duration::ZERO);
             match outcome {
                 Err(WaitError::TimedOut) => changed.await,
@@ -94,6 +98,6 @@ impl SharedProducer {
 
 impl fmt::Debug for SharedProducer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("SharedProducer").field(&self.log.producer).finish()
+        f.debug_tuple("SharedProducer").field(self.log.producer()).finish()
     }
 }

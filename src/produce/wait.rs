@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use crate::base::patience::Patience;
+use crate::base::deadline::Deadline;
 use crate::error::WaitError;
-use crate::ring::{Registration, Writer};
+use crate::log::{LogWriter, Registration};
 use crate::wire::{Asked, Halt, Progress, Seq};
 
 /// The stages that an op passes, in order.
@@ -22,7 +22,7 @@ pub enum Until {
 }
 
 pub(super) fn wait(
-    writer: &Writer,
+    writer: &LogWriter,
     named: Option<&[&str]>,
     seq: Seq,
     until: Until,
@@ -47,12 +47,12 @@ pub(super) fn wait(
             Some(|progress| progress.durable.seq)
         }
     };
-    let (log, patience) = (&*writer.log, Patience::new(Some(timeout)));
+    let (log, deadline) = (writer.log(), Deadline::after(timeout));
     let mut state = log.lock();
     loop {
         let consumers = &state.registry.consumers;
         let is_done = match (stage, named) {
-            (None, _) => !log.is_on_disk() || state.synced.position.seq >= seq,
+            (None, _) => !log.is_durable() || state.synced.position.seq >= seq,
             (Some(stage), None) => {
                 let mut pinning = consumers.values().filter(|known| known.pins()).peekable();
                 pinning.peek().is_some() && all_reach(pinning.map(Some), stage, seq)?
@@ -68,21 +68,21 @@ pub(super) fn wait(
             return Err(reason.clone().into());
         }
         log.ask(&mut state, asked);
-        patience.wait(&log.changed.threads, &mut state)?;
+        deadline.wait(&log.changed().threads, &mut state)?;
     }
 }
 
 /// Syncs the ops so far, and then a header with the bookmark.
-pub(super) fn store_bookmark(writer: &Writer, bytes: &[u8]) -> Result<(), WaitError> {
+pub(super) fn store_bookmark(writer: &LogWriter, bytes: &[u8]) -> Result<(), WaitError> {
     wait(writer, None, writer.seq(), Until::Synced, Duration::MAX)?;
-    let (log, patience) = (&*writer.log, Patience::new(None));
+    let (log, deadline) = (writer.log(), Deadline::NEVER);
     let revision = log.set_bookmark(bytes, writer.seq());
     let mut state = log.lock();
-    while log.is_on_disk() && !state.has_stored(revision) {
+    while log.is_durable() && !state.has_stored(revision) {
         if let Some(reason) = &state.stopped {
             return Err(reason.clone().into());
         }
-        patience.wait(&log.changed.threads, &mut state)?;
+        deadline.wait(&log.changed().threads, &mut state)?;
     }
     Ok(())
 }

@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use super::counter::{CounterSink, Store, payload, snapshot};
 use super::ground::{Coverage, Ground};
 use super::process::Process;
-use crate::node::host::Host;
+use crate::context::Storage;
 use crate::{Error, Event, KIB, Retention, Seq, Start};
 
 const STEPS: u32 = 3000;

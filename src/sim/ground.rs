@@ -11,7 +11,7 @@ use super::host::SimHost;
 use super::network::Wires;
 use super::process::Process;
 use crate::base::time::{Now, SIMULATED};
-use crate::ring::tests::Fault;
+use crate::log::tests::Fault;
 use crate::{Event, LinkError, Progress};
 
 /// Far enough from 1970 for clocks to be set back.
@@ -58,21 +58,19 @@ impl Ground {
     pub fn new(nodes: usize, mut rng: fastrand::Rng) -> Self {
         let wires = Arc::new(Mutex::new(Wires::new(nodes, rng.fork())));
         let (hosts, processes) = (0..nodes).map(|_| (Arc::default(), None)).unzip();
-        let ((elapsed, lag, coverage), is_traced) =
-            (Default::default(), setting("SIM_SEED").is_some());
         let disk_slowness = [1, 4, 20][rng.usize(..3)];
         let mut ground = Self {
             thaws: vec![Duration::ZERO; nodes],
             disk_slowness,
             rng,
             start: Instant::now(),
-            elapsed,
-            lag,
+            elapsed: Duration::ZERO,
+            lag: Duration::ZERO,
             wires,
             hosts,
             processes,
-            coverage,
-            is_traced,
+            coverage: Coverage::default(),
+            is_traced: setting("SIM_SEED").is_some(),
             busy: 0,
         };
         ground.pass(Duration::ZERO);
@@ -207,8 +205,12 @@ impl Ground {
             Event::Failing { reason, .. } | Event::TaskFailing { reason, .. } => {
                 assert!(!reason.contains("panic") && !reason.contains("damage"), "{event}")
             }
-            Event::LinkDown { error: LinkError::Violation(_) | LinkError::Corrupt(_), .. } => {
+            Event::Panicked { .. }
+            | Event::LinkDown { error: LinkError::Violation(_) | LinkError::Corrupt(_), .. } => {
                 panic!("{event}")
+            }
+            Event::ProducerStopped { .. } => {
+                assert!(!event.to_string().contains("panic"), "{event}")
             }
             _ => {}
         }

@@ -8,8 +8,8 @@ use parking_lot::Mutex;
 
 use super::ground::Coverage;
 use super::ground::Ground;
+use crate::context::Storage;
 use crate::groups::{GroupStore, Member};
-use crate::node::host::Host;
 use crate::{Checkpoint, Consumer, ConsumerBuilder, Draft, Event, Fault, Group, KIB, Sink};
 
 const STEPS: u32 = 6000;

@@ -1,45 +1,22 @@
-//! A host whose threads are steps that the world takes, and whose disks are in memory.
+//! A machine whose disks are in memory. It outlives the processes that run on it.
 
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
-use crossbeam_utils::sync::Parker;
 use parking_lot::Mutex;
 use tempfile::TempDir;
 
-use crate::base::time::Now;
-use crate::consume::{Outcome, Scheduler, Work};
-use crate::node::host::{Host, Joiner};
-use crate::node::task::Runner;
-use crate::ring::tests::{Fault, Volume};
-use crate::ring::{Cursor, Ring, RingError, Syncer};
+use crate::context::Storage;
+use crate::log::tests::{Fault, Volume};
+use crate::log::{Cursor, Ring, RingError};
 
 #[derive(Default)]
 pub struct SimHost {
-    /// These outlive a crash.
     pub volumes: Mutex<BTreeMap<PathBuf, Volume>>,
-    /// The machine's memory outlives one too, but not a reboot.
+    /// Where sent marks are kept. It outlives a crash too, but not a reboot.
     memory: Mutex<Option<TempDir>>,
-    pub threads: Mutex<Threads>,
-}
-
-#[derive(Default)]
-pub struct Threads {
-    /// One is gone once it has been joined.
-    pub syncers: Vec<Arc<Mutex<Option<Syncer>>>>,
-    pub workers: Vec<Worker>,
-    pub tasks: Vec<Runner>,
-    pub asides: Vec<Box<dyn FnOnce() + Send>>,
-}
-
-/// Anything may happen between its taking work, running it, and reporting the outcome.
-pub struct Worker {
-    pub scheduler: Arc<Scheduler>,
-    pub work: Option<Work>,
-    pub outcome: Option<Outcome>,
 }
 
 impl SimHost {
@@ -60,39 +37,9 @@ impl SimHost {
     }
 }
 
-impl Host for SimHost {
-    fn run_syncer(&self, syncer: Syncer, _: Parker) -> io::Result<Joiner> {
-        let syncer = Arc::new(Mutex::new(Some(syncer)));
-        let weak = Arc::downgrade(&syncer);
-        self.threads.lock().syncers.push(syncer);
-        Ok(Box::new(move || {
-            let syncer = weak.upgrade().and_then(|syncer| syncer.lock().take());
-            syncer.map(|mut syncer| syncer.close(Now::read().instant));
-        }))
-    }
-
-    fn run_workers(&self, scheduler: &Arc<Scheduler>, parkers: Vec<Parker>) -> io::Result<()> {
-        let workers = parkers.iter().map(|_| Worker {
-            scheduler: scheduler.clone(),
-            work: None,
-            outcome: None,
-        });
-        self.threads.lock().workers.extend(workers);
-        Ok(())
-    }
-
-    fn run_task(&self, runner: Runner, _: Parker) -> io::Result<()> {
-        self.threads.lock().tasks.push(runner);
-        Ok(())
-    }
-
-    fn run_aside(&self, work: Box<dyn FnOnce() + Send>) -> io::Result<()> {
-        self.threads.lock().asides.push(work);
-        Ok(())
-    }
-
+impl Storage for SimHost {
     fn open_ring(&self, dir: &Path, capacity: u64) -> Result<Ring, RingError> {
-        let witnesses = self
+        let marks_dir = self
             .memory
             .lock()
             .get_or_insert_with(|| tempfile::tempdir_in("/dev/shm").unwrap())
@@ -102,7 +49,15 @@ impl Host for SimHost {
             .lock()
             .entry(dir.into())
             .or_insert_with(|| Volume::new(capacity as usize, Cursor::default()))
-            .open(Some(witnesses))
+            .open(Some(marks_dir))
+    }
+
+    fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {
+        let mut volumes = self.volumes.lock();
+        if let Some(volume) = volumes.remove(from) {
+            volumes.insert(to.into(), volume);
+        }
+        Ok(())
     }
 
     fn claim(&self, dir: &Path) -> io::Result<(Option<File>, Vec<PathBuf>)> {

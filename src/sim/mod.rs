@@ -17,6 +17,7 @@ mod jobs;
 mod network;
 mod process;
 mod retiring;
+mod sources;
 
 use std::panic::catch_unwind;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -24,7 +25,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use parking_lot::Mutex;
 
 use self::ground::{Coverage, setting};
-use crate::base::patience::NoBlocking;
+use crate::base::deadline::NoBlocking;
 
 /// A kind that is `weight` times as slow gets that share of the seeds.
 fn explore(kind: &str, weight: u64, schedule: fn(u64) -> Coverage, wanted: &[&str]) {
@@ -98,13 +99,18 @@ fn every_retiring_schedule_holds_ops_for_their_causes_until_those_are_retired() 
 }
 
 #[test]
+fn every_sources_schedule_delivers_each_op_once_whichever_node_holds_the_lock() {
+    explore("sources", 3, sources::run, sources::WANTED);
+}
+
+#[test]
 fn a_seed_replays_exactly() {
     let _no_blocking = NoBlocking::on_this_thread();
     for seed in 0..10 {
         assert_eq!(causal::run(seed), causal::run(seed));
         assert_eq!(history::run(seed), history::run(seed));
     }
-    for run in [groups::run, calls::run, chain::run, retiring::run] {
+    for run in [groups::run, calls::run, chain::run, retiring::run, sources::run] {
         assert_eq!(run(0), run(0));
     }
     #[cfg(feature = "jobs")]

@@ -7,7 +7,8 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use crate::node::network::{Address, LinkKey, Network, Readiness, Socket};
+use crate::proto::ConnectionId;
+use crate::transport::{Network, Readiness, Socket};
 
 /// Every connection, and what each node has yet to be told. A node's port is its number.
 pub struct Wires {
@@ -17,7 +18,7 @@ pub struct Wires {
     live: Vec<usize>,
     pub is_listening: Vec<bool>,
     backlogs: Vec<VecDeque<usize>>,
-    pub readiness: Vec<Vec<(LinkKey, Readiness)>>,
+    pub readiness: Vec<Vec<(ConnectionId, Readiness)>>,
     /// The pairs of nodes between which nothing passes, the lower first.
     pub partitions: BTreeSet<(usize, usize)>,
     /// The bytes that a connection holds in each direction.
@@ -27,7 +28,7 @@ pub struct Wires {
 #[derive(Default)]
 struct End {
     node: usize,
-    key: Option<LinkKey>,
+    key: Option<ConnectionId>,
     /// Bytes for this end: those on their way, and those that can be read.
     coming: VecDeque<u8>,
     arrived: VecDeque<u8>,
@@ -39,11 +40,16 @@ struct End {
 
 impl Wires {
     pub fn new(nodes: usize, mut rng: fastrand::Rng) -> Self {
-        let (capacity, (connections, live, partitions)) =
-            ([300, 5000, 1 << 20][rng.usize(..3)], Default::default());
-        let (is_listening, backlogs, readiness) =
-            (vec![false; nodes], vec![VecDeque::new(); nodes], vec![Vec::new(); nodes]);
-        Self { rng, connections, live, is_listening, backlogs, readiness, partitions, capacity }
+        Self {
+            capacity: [300, 5000, 1 << 20][rng.usize(..3)],
+            rng,
+            connections: Vec::new(),
+            live: Vec::new(),
+            is_listening: vec![false; nodes],
+            backlogs: vec![VecDeque::new(); nodes],
+            readiness: vec![Vec::new(); nodes],
+            partitions: BTreeSet::new(),
+        }
     }
 
     fn open(&mut self, nodes: [usize; 2]) -> usize {
@@ -148,22 +154,13 @@ impl Network for Port {
         Err(ErrorKind::Unsupported.into())
     }
 
-    fn pair(&mut self) -> io::Result<[Box<dyn Socket>; 2]> {
-        let connection = self.0.lock().open([self.1; 2]);
-        Ok([0, 1].map(|side| self.plug(connection, side)))
-    }
-
-    fn resolve(&mut self, _: u32, _: &Address) -> io::Result<()> {
-        Err(ErrorKind::Unsupported.into())
-    }
-
     fn stop_listening(&mut self) {
         self.0.lock().close(self.1);
     }
 }
 
 impl Socket for Plug {
-    fn watch(&mut self, key: LinkKey) -> io::Result<()> {
+    fn watch(&mut self, key: ConnectionId) -> io::Result<()> {
         let mut wires = self.wires.lock();
         wires.connections[self.connection][self.side].key = Some(key);
         wires.tell(self.connection, self.side);

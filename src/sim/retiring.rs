@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use super::counter::{CounterSink, Store, payload};
 use super::ground::{Coverage, Ground};
 use super::process::Process;
-use crate::node::host::Host;
+use crate::context::Storage;
 use crate::{Error, Event, KIB, Start};
 
 const NODES: usize = 4;

@@ -4,13 +4,16 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::{Counters, LinkStatus};
-use crate::protocol::LinkError;
+use crate::error::LinkError;
+use crate::proto::{ConnectionId, Peer};
 
 /// The most peers that are remembered as having gone, to tell a reconnect from a first link.
 const MAX_PARTED: usize = 1024;
 
 #[derive(Default)]
 pub(crate) struct Health {
+    /// The links that are up.
+    pub peers: BTreeMap<ConnectionId, Peer>,
     /// Each dialler that has no link, by its number.
     pub unreached: BTreeMap<u32, LinkStatus>,
     pub accept_error: Option<String>,

@@ -3,8 +3,8 @@
 use std::sync::atomic::Ordering;
 
 use super::{ConsumerStatus, LONG_LAG, ProducerStatus, Stall, StallCause, age_s};
-use crate::ring::{LagSample, Log, Reach, Registration};
-use crate::wire::{Name, Progress, Seq, shell_word};
+use crate::log::{LagSample, Log, Reach, Registration, Role};
+use crate::wire::{Name, Progress, Seq};
 
 pub(crate) fn describe(log: &Log, now_us: u64) -> ProducerStatus {
     let appended = log.history().head.seq.0;
@@ -12,11 +12,11 @@ pub(crate) fn describe(log: &Log, now_us: u64) -> ProducerStatus {
     let (consumers, freed, stopped) =
         (state.registry.consumers.clone(), state.registry.freed(), state.stopped.clone());
     let (synced, overwrites) =
-        (if log.is_on_disk() { state.synced.position.seq.0 } else { appended }, state.overwrites());
+        (if log.is_durable() { state.synced.position.seq.0 } else { appended }, state.overwrites());
     let input_stall = state.input_stall.clone();
     drop(state);
     let (pinned, oldest_us) = log.backlog(freed);
-    let capacity = (!log.is_sourced).then(|| log.capacity());
+    let capacity = (log.role() != Role::Source).then(|| log.capacity());
     let age = oldest_us
         .map(|us| age_s(now_us, us))
         .filter(|&age| age >= LONG_LAG.as_secs_f64() && !overwrites);
@@ -24,14 +24,14 @@ pub(crate) fn describe(log: &Log, now_us: u64) -> ProducerStatus {
         let Progress { received, committed, durable } = known.progress;
         let mut status = ConsumerStatus {
             consumer: name.to_string(),
-            producer: log.producer.to_string(),
+            producer: log.producer().to_string(),
             sent: known.sent.upgrade().map(|sent| sent.load(Ordering::Relaxed)),
             received: received.seq.0,
             committed: committed.seq.0,
             durable: durable.seq.0,
             lag_ops: appended.saturating_sub(committed.seq.0),
             lag_s: match known.lag_sample {
-                _ if !log.is_sourced => {
+                _ if log.role() != Role::Source => {
                     Some(log.backlog(committed).1.map_or(0.0, |us| age_s(now_us, us)))
                 }
                 Some(sample) if committed.seq.0 < appended => lag_s(sample, committed.seq, now_us),
@@ -41,14 +41,16 @@ pub(crate) fn describe(log: &Log, now_us: u64) -> ProducerStatus {
             stall: None,
             is_linked: known.is_linked,
         };
-        let released =
-            log.last_released(Reach { is_early: false, is_standby: log.is_standby(name) }).seq.0;
+        let released = log
+            .last_released(Reach { past_sync: false, past_standbys: log.is_standby(name) })
+            .seq
+            .0;
         status.stall = diagnose(known, &status, released);
         status
     };
     ProducerStatus {
-        name: log.producer.to_string(),
-        is_copy: log.is_copy,
+        name: log.producer().to_string(),
+        is_copy: log.role() == Role::Copy,
         appended,
         synced,
         capacity,
@@ -70,7 +72,7 @@ fn lag_s(sample: LagSample, committed: Seq, now_us: u64) -> Option<f64> {
 
 fn diagnose(known: &Registration, status: &ConsumerStatus, released: u64) -> Option<Stall> {
     if let Some(halt) = &known.halt {
-        return Some(Stall::new(StallCause::Halted, halt.to_string()));
+        return Some(Stall::halted(halt));
     }
     if let Some(refusal) =
         known.parting.as_ref().filter(|parting| parting.cause == StallCause::Refused)
@@ -78,9 +80,7 @@ fn diagnose(known: &Registration, status: &ConsumerStatus, released: u64) -> Opt
         return Some(refusal.clone());
     }
     if !known.is_linked {
-        let [producer, consumer] =
-            [&status.producer, &status.consumer].map(|name| shell_word(name));
-        let Stall { cause, detail } = known
+        let Stall { cause, detail, .. } = known
             .parting
             .clone()
             .unwrap_or(Stall::new(StallCause::DeadConsumer, "it is not subscribed"));
@@ -88,9 +88,7 @@ fn diagnose(known: &Registration, status: &ConsumerStatus, released: u64) -> Opt
             if cause == StallCause::DeadLink { "check the network and its host" } else { "run it" };
         return Some(Stall::new(
             cause,
-            format!(
-                "{detail}; {way_out}, or let go of it with `oncewire forget --producer {producer} --consumer {consumer}`"
-            ),
+            format!("{detail}; {way_out}, or let go of it (Node::forget)"),
         ));
     }
     // Where a source gives no times, it is the ops that cannot be sent yet which count.
@@ -106,7 +104,14 @@ fn diagnose(known: &Registration, status: &ConsumerStatus, released: u64) -> Opt
     known.stall.clone().or_else(|| match () {
         () if !is_lagging => None,
         () if waiting > in_flight => Some(Stall::slow_sink(waiting)),
-        () if in_flight > 0 => Some(Stall::new(StallCause::SlowLink, format!("{in_flight} ops are on their way: test the link with `oncewire load`, or widen the consumer's window"))),
-        () => (status.received >= released).then(|| Stall::new(StallCause::Unreleased, "its ops wait for a sync, or for a standby")),
+        () if in_flight > 0 => Some(Stall::new(
+            StallCause::SlowLink,
+            format!(
+                "{in_flight} ops are on their way: test the link, or widen the consumer's window"
+            ),
+        )),
+        () => (status.received >= released).then(|| {
+            Stall::new(StallCause::Unreleased, "its ops wait for a sync, or for a standby")
+        }),
     })
 }

@@ -6,31 +6,13 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::{ProducerStatus, SourceStatus};
+use super::{Backlog, ProducerStatus, SourceStatus};
 use crate::base::time::Now;
-use crate::ring::Log;
+use crate::log::Log;
 use crate::wire::Name;
 
 /// A store that has not answered for so long is reported.
 const LONG_CALL: Duration = Duration::from_secs(3);
-
-/// What a source's store holds, from [`Source::measure`](crate::source::Source::measure).
-#[derive(Clone, Debug, Default, PartialEq)]
-#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
-#[non_exhaustive]
-pub struct Backlog {
-    /// The rows that wait to be numbered.
-    pub rows: u64,
-    /// How long the oldest of those has waited, in seconds.
-    pub waited_s: f64,
-    /// How long another writer has kept the store from numbering them, in seconds.
-    #[cfg_attr(feature = "serde", serde(default))]
-    pub blocked_s: f64,
-    /// The bytes of the numbered ops that it keeps.
-    pub log_bytes: u64,
-    /// Each other producer whose rows wait in the same store and are not being numbered, with their count.
-    pub unserved: Vec<(String, u64)>,
-}
 
 pub(crate) type ExplainWait = Arc<dyn Fn() -> Option<String> + Send + Sync + RefUnwindSafe>;
 
@@ -81,7 +63,8 @@ impl SourceWatch {
                 notes.failure = Some((fault.clone(), since));
             }
             Phase::Opening | Phase::Spare => {
-                (notes.backlog, notes.failure) = (Backlog::default(), None)
+                notes.backlog = Backlog::default();
+                notes.failure = None;
             }
         }
         notes.phase = phase;

@@ -1,6 +1,6 @@
 //! Ops on their way into a record.
 
-use super::op::{DETAILED, NO_KEY};
+use super::group::{DETAILED, NO_KEY};
 
 /// An op that is yet to be appended: a payload, with an optional key and optional headers.
 ///

@@ -19,6 +19,7 @@ pub(crate) trait Field: Sized {
 macro_rules! integers {
     ($($int:ty => $get:ident),*) => {$(
         impl Field for $int {
+            #[inline]
             fn put(&self, out: &mut Vec<u8>) {
                 out.extend_from_slice(&self.to_le_bytes());
             }
@@ -192,4 +193,10 @@ pub(crate) fn unseal<T: Field>(input: &mut &[u8]) -> Result<T, Malformed> {
         return Err(Malformed);
     }
     T::take(&mut body)
+}
+
+/// How every stored format is refused when a later release has written it.
+pub(crate) fn unknown_version(found: impl Into<u32>, known: impl Into<u32>) -> String {
+    let (found, known) = (found.into(), known.into());
+    format!("has format version {found}, and this oncewire reads version {known}: upgrade it")
 }

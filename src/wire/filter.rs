@@ -36,6 +36,7 @@ impl Filter {
     }
 
     /// The slot of a key, which is the same in every release. No key counts as an empty one.
+    #[inline]
     pub fn slot_of(key: impl AsRef<[u8]>) -> u16 {
         (xxh3_64(key.as_ref()) % u64::from(Self::SLOTS)) as u16
     }
@@ -88,8 +89,18 @@ impl Filter {
         self.key_prefix.as_deref().unwrap_or_default()
     }
 
+    /// The slots that it names, if it names any.
+    pub(crate) fn named_slots(&self) -> Option<Vec<u16>> {
+        let bits = self.slots.as_ref()?;
+        Some((0..Self::SLOTS).filter(|&slot| has_bit(bits, slot)).collect())
+    }
+
     pub(crate) fn passes_all(&self) -> bool {
-        self.key_prefix.is_none() && self.headers.is_empty() && self.slots.is_none()
+        self.tests_only_slots() && self.slots.is_none()
+    }
+
+    pub(crate) fn tests_only_slots(&self) -> bool {
+        self.key_prefix.is_none() && self.headers.is_empty()
     }
 
     /// Whether it is short enough to send, and has a slot if it names any.
@@ -102,12 +113,13 @@ impl Filter {
         let has_header = |(name, value): &(Vec<u8>, Vec<u8>)| {
             op.headers().any(|header| header.0.as_bytes() == name && header.1 == value)
         };
-        let has_slot = |bits: &Vec<u8>| {
-            let slot = Self::slot_of(op.key().unwrap_or_default());
-            bits.get(usize::from(slot / 8)).is_some_and(|byte| byte >> (slot % 8) & 1 == 1)
-        };
+        let has_slot = |bits: &Vec<u8>| has_bit(bits, Self::slot_of(op.key().unwrap_or_default()));
         self.key_prefix.iter().all(|prefix| op.key().is_some_and(|key| key.starts_with(prefix)))
             && self.headers.iter().all(has_header)
             && self.slots.iter().all(has_slot)
     }
+}
+
+fn has_bit(bits: &[u8], slot: u16) -> bool {
+    bits.get(usize::from(slot / 8)).is_some_and(|byte| byte >> (slot % 8) & 1 == 1)
 }

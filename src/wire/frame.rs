@@ -10,6 +10,10 @@ use super::{Epoch, Position, Seq};
 /// What each end sends before its first frame.
 pub(crate) const MAGIC: &[u8; 8] = b"oncewire";
 
+/// The most bytes of records in a batch, unless it is one record. With its header, and the headers of
+/// the next frame, such a batch fills a 256 KiB buffer.
+pub(crate) const MAX_BATCH: usize = (256 << 10) - 2 * BatchHeader::LEN - FrameHeader::LEN;
+
 /// What a frame's body holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum FrameKind {
@@ -20,7 +24,7 @@ pub(crate) enum FrameKind {
     /// A channel's messages, each after its length.
     Channel = 3,
     /// As a batch, but on its way back to a producer that has lost it.
-    Tail = 4,
+    Returned = 4,
 }
 
 /// The fixed-layout start of every frame.
@@ -76,7 +80,7 @@ impl FrameHeader {
     }
 
     pub fn kind(&self) -> Option<FrameKind> {
-        let kinds = [FrameKind::Control, FrameKind::Batch, FrameKind::Channel, FrameKind::Tail];
+        let kinds = [FrameKind::Control, FrameKind::Batch, FrameKind::Channel, FrameKind::Returned];
         kinds.into_iter().find(|&kind| kind as u8 == self.kind)
     }
 

@@ -91,7 +91,7 @@ fn the_messages_of_a_link_are_frozen() {
         timeout_ms: 6,
     };
     let heartbeat = super::Heartbeat { probe: true, sent_us: 2, echo_us: 3, held_us: 4 };
-    let heir = Heir { durable: at(10), retention: Retention::UntilLag(99) };
+    let entry = RosterEntry { durable: at(10), retention: Retention::UntilLag(99) };
     let onward = Some(Opening { epoch: Epoch { term: 3, ordinal: 1 << 51 }, parent: at(3) });
     let mut messages = vec![
         Hello { hello },
@@ -101,7 +101,7 @@ fn the_messages_of_a_link_are_frozen() {
         Withdraw { producer: name("orders") },
         Unsubscribe { stream, halt: Some(halt.clone()) },
         End { stream, ending: Ending::Halted { halt: halt.clone() } },
-        End { stream, ending: Ending::Refused { reason: "not now".into() } },
+        End { stream, ending: Ending::refused(RefusalKind::Other, "not now") },
         End { stream, ending: Ending::Behind },
         End { stream, ending: Ending::Forked { halt, onward } },
         Ask { stream, asked: Asked { received: Seq(3), committed: Seq(2), durable: Seq(1) } },
@@ -112,7 +112,11 @@ fn the_messages_of_a_link_are_frozen() {
         Recall { stream, producer: name("orders"), position: at(9) },
         Returned { stream, consumer: name("billing"), position: at(9) },
         Recalled { stream },
-        Roster { stream, changes: vec![(name("a"), Some(heir)), (name("b"), None)], is_last: true },
+        Roster {
+            stream,
+            changes: vec![(name("a"), Some(entry)), (name("b"), None)],
+            is_last: true,
+        },
         Close { stream },
         Denied { reason: "no right".into() },
     ];

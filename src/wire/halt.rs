@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{Name, Position, Seq, fields, shell_word, tagged};
+use super::{Name, Position, Seq, fields, tagged};
 
 /// A consumer has stopped taking one producer's ops, because going on would break a guarantee.
 ///
@@ -128,57 +128,52 @@ impl std::error::Error for Halt {}
 impl fmt::Display for Halt {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "producer {:?} halted: ", self.producer)?;
-        let of = format!("--producer {}", shell_word(&self.producer));
         match self.cause() {
             Cause::Gap { position, base } => write!(
                 f,
-                "gap: the consumer is at op {}, but the holder has nothing up to op {}. \
-                 Go on without those ops with `oncewire skip {of} --through {}`; or give the consumer \
-                 an empty sink and `--start earliest`, or let it take a snapshot. To avoid this, have \
-                 each holder expect it from the start",
-                position.seq, base.seq, base.seq
+                "gap: the consumer is at op {}, but the holder no longer has the ops up to {}. Skip those ops \
+                 (Consumer::skip), start an empty sink at the earliest op, or let the consumer take a \
+                 snapshot. To avoid this, have each holder expect it from the start",
+                position.seq, base.seq
             ),
             Cause::Fork { position, common } => write!(
                 f,
-                "fork: the consumer has ops {} to {} of epoch {}, which the producer's history \
-                 lacks, as after a restore or a failover. Roll them back or keep them, with \
-                 `oncewire resolve {of} --roll-back` (or `--continue`) or `Consumer::resolve`",
+                "fork: the consumer has ops {} to {} of epoch {}, which the producer's history lacks, \
+                 as after a restore or a failover. Roll them back or keep them (Consumer::resolve)",
                 common.plus(1),
                 position.seq,
                 position.epoch
             ),
             Cause::UnknownEpoch { position } => write!(
                 f,
-                "fork: the consumer is at {position}, an epoch that the producer never had, as \
-                 when an old copy of its store is run. Name the last op that both have, with \
-                 `oncewire resolve {of} --roll-back --at SEQ` or `Consumer::resolve`"
+                "fork: the consumer is at {position}, an epoch that the producer never had, as when an \
+                 old copy of its store is run. Name the last op that both have (Consumer::resolve)"
             ),
             Cause::Recreated { position } => write!(
                 f,
-                "fork: its store has been recreated, and the consumer is at {position} of an \
-                 earlier one. Run the producer on that store, or reset the consumer with \
-                 `oncewire resolve {of} --continue --at 0` or `Consumer::resolve`"
+                "fork: its store has been recreated, and the consumer is at {position} of an earlier \
+                 one. Run the producer on that store, or reset the consumer (Consumer::resolve)"
             ),
             Cause::Superseded { position, head } => write!(
                 f,
-                "superseded: another copy of the producer has reached {position}, and this one \
-                 ends at {head}. Run the newer one; `oncewire export` shows the ops of this one, \
-                 `oncewire demote` makes it a relay's, and `oncewire promote` has it win after all"
+                "superseded: another copy of the producer has reached {position}, and this one ends at \
+                 {head}. Run the newer one, and stop this one"
             ),
             Cause::Damage { first, last } => write!(
                 f,
-                "damage: ops {first} to {last} cannot be read in the holder's ring. Reopen the \
-                 ring, which reads its synced file afresh; if `oncewire verify` still finds damage, \
-                 restore it, or `oncewire promote {of}` a relay's copy"
+                "damage: ops {first} to {last} cannot be read in the holder's ring. Reopen the ring, \
+                 which reads its synced file afresh; if the damage stays, restore it, or promote a \
+                 relay's copy (Ring::promote)"
             ),
             Cause::TooManyDependencies { first } => write!(
                 f,
-                "the ops from {first} on depend on too many producers. Use `oncewire retire` on those that have gone for good, and start the consumer again"
+                "the ops from {first} on depend on too many producers. Retire those that have gone for \
+                 good (Node::retire), and start the consumer again"
             ),
             Cause::Failed { first, last, fault } => write!(
                 f,
-                "ops {first} to {last} keep failing: {fault}. Mend the handler and start the \
-                 consumer again, or pass over them with `oncewire skip {of} --through {last}`"
+                "ops {first} to {last} keep failing: {fault}. Mend the handler and start the consumer \
+                 again, or skip them (Consumer::skip)"
             ),
         }
     }

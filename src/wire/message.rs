@@ -5,7 +5,8 @@
 use std::collections::BTreeMap;
 
 use super::{
-    Halt, Name, Opening, Position, Progress, Retention, Seq, Stall, Terms, fields, tagged,
+    Halt, Name, Opening, Position, Progress, Refusal, RefusalKind, Retention, Seq, Stall, Terms,
+    fields, tagged,
 };
 
 /// The body of a control frame.
@@ -102,7 +103,7 @@ pub(crate) enum Message {
     /// Changes to the origin's registrations, for a standby. They apply once `is_last` has come.
     Roster {
         stream: u32,
-        changes: Vec<(Name, Option<Heir>)>,
+        changes: Vec<(Name, Option<RosterEntry>)>,
         is_last: bool,
     },
     /// A consumer has halted at a fork, where its policy might have resolved it.
@@ -177,16 +178,16 @@ pub(crate) struct Offer {
 
 fields!(Offer { latest, is_copy });
 
-/// A registration as a standby keeps it, against the day of its promotion.
+/// One of an origin's registrations, which a standby keeps so that it still holds after a promotion.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Heir {
+pub(crate) struct RosterEntry {
     pub durable: Position,
     pub retention: Retention,
 }
 
-fields!(Heir { durable, retention });
+fields!(RosterEntry { durable, retention });
 
-pub(crate) type Heirs = BTreeMap<Name, Heir>;
+pub(crate) type Roster = BTreeMap<Name, RosterEntry>;
 
 /// A request for the ops that follow the received position of its first report.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -221,7 +222,7 @@ pub(crate) enum Ending {
     /// For good.
     Halted { halt: Halt },
     /// For now, for the reason given.
-    Refused { reason: String },
+    Refused { refusal: Refusal },
     /// The holder has not got as far as where the consumer would begin.
     Behind,
     /// The consumer is off the history, and could join it where `onward` starts.
@@ -229,10 +230,16 @@ pub(crate) enum Ending {
 }
 tagged!(Ending {
     1 => Halted { halt },
-    2 => Refused { reason },
+    2 => Refused { refusal },
     3 => Behind {},
     4 => Forked { halt, onward },
 });
+
+impl Ending {
+    pub fn refused(kind: RefusalKind, reason: impl Into<String>) -> Self {
+        Self::Refused { refusal: Refusal { kind, reason: reason.into() } }
+    }
+}
 
 /// For each stage of [`Progress`], the seq up to which every advance is to be reported at once.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

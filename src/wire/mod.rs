@@ -9,12 +9,16 @@ mod filter;
 mod frame;
 #[cfg(test)]
 pub(crate) mod golden;
+mod group;
 mod halt;
+mod history;
 mod message;
 mod name;
 mod op;
+mod pattern;
 mod position;
 pub(crate) mod record;
+mod refusal;
 mod stall;
 mod terms;
 #[cfg(test)]
@@ -24,28 +28,27 @@ pub use clock::Dependencies;
 pub(crate) use clock::{Clock, MAX_CLOCK};
 pub use draft::Draft;
 pub(crate) use draft::{Oversize, encode_group, group_len};
-pub(crate) use field::{Field, Malformed, fields, is_default, seal, tagged, take_added, unseal};
-pub use filter::Filter;
-pub(crate) use frame::{BatchHeader, FrameHeader, FrameKind, MAGIC};
-pub use halt::{Cause, Halt};
-pub(crate) use message::{
-    Asked, Ending, Heartbeat, Heir, Heirs, Hello, Message, Offer, Report, Subscribe,
+pub(crate) use field::{
+    Field, Malformed, fields, is_default, seal, tagged, take_added, unknown_version, unseal,
 };
+pub use filter::Filter;
+pub(crate) use frame::{BatchHeader, FrameHeader, FrameKind, MAGIC, MAX_BATCH};
+pub use group::Headers;
+pub(crate) use group::put_thinned_group;
+pub use halt::{Cause, Halt};
+pub(crate) use history::{History, epoch_at};
+pub(crate) use message::{
+    Asked, Ending, Heartbeat, Hello, Message, Offer, Report, Roster, RosterEntry, Subscribe,
+};
+pub(crate) use name::Name;
 pub use name::{InvalidName, check_name};
-pub(crate) use name::{Name, shell_word};
-pub(crate) use op::put_thinned_group;
-pub use op::{Headers, Op, Ops};
+pub use op::{Op, Ops};
+pub(crate) use pattern::Patterns;
+pub(crate) use position::Opening;
 pub use position::{Epoch, Position, Progress, Seq};
-pub(crate) use position::{History, Opening, epoch_at};
-pub use stall::{Stall, StallCause};
+pub use record::MAX_RECORD;
+pub(crate) use refusal::Refusal;
+pub use refusal::RefusalKind;
+pub use stall::{Obstacle, Stall, StallCause};
 pub use terms::{Retention, Start};
 pub(crate) use terms::{Terms, micros, wall_us};
-
-/// How every stored format is refused when a later release has written it.
-pub(crate) fn unknown_version(found: impl Into<u32>, known: impl Into<u32>) -> String {
-    let (found, known) = (found.into(), known.into());
-    format!("has format version {found}, and this oncewire reads version {known}: upgrade it")
-}
-
-/// The most bytes that one append can store: an op's payload, or a whole atomic group.
-pub const MAX_RECORD: usize = 32 << 20;

@@ -54,13 +54,6 @@ pub fn check_name(text: &str) -> Result<(), InvalidName> {
     Name::new(text).map(drop)
 }
 
-/// A name as it is to be typed in a command that a message suggests.
-pub(crate) fn shell_word(name: &str) -> String {
-    let is_plain =
-        name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_./:".contains(&byte));
-    if is_plain { name.into() } else { format!("'{}'", name.replace('\'', r"'\''")) }
-}
-
 impl InvalidName {
     fn of(text: &str) -> Self {
         Self(text.chars().take(Name::MAX_LEN + 1).collect())

@@ -117,28 +117,3 @@ impl Opening {
         Position { epoch: self.epoch, seq: self.parent.seq }
     }
 }
-
-/// What a holder knows of the path that a producer's positions took.
-#[derive(Clone, Debug)]
-pub(crate) struct History {
-    /// The store's first epoch. Anything older belongs to another store.
-    pub birth: Epoch,
-    /// The lowest position that can still be served from.
-    pub base: Position,
-    /// The openings above the base, oldest first.
-    pub openings: Vec<Opening>,
-    pub head: Position,
-}
-
-impl History {
-    /// The position just after op `seq`, in the last epoch that has reached it.
-    pub fn at(&self, seq: Seq) -> Position {
-        epoch_at(self.base, &self.openings, seq)
-    }
-}
-
-/// As [`History::at`], but never below the base.
-pub(crate) fn epoch_at(base: Position, openings: &[Opening], seq: Seq) -> Position {
-    let opening = openings.iter().rfind(|opening| opening.parent.seq <= seq);
-    Position { epoch: opening.map_or(base.epoch, |opening| opening.epoch), seq }.max(base)
-}

@@ -4,8 +4,10 @@ use xxhash_rust::xxh3::xxh3_64;
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
-use super::{Clock, Field, MAX_CLOCK, MAX_RECORD, Opening, Position, clock, op};
+use super::{Clock, Field, MAX_CLOCK, Opening, Position, clock, group};
 
+/// The most bytes that one append can store: an op's payload, or a whole atomic group.
+pub const MAX_RECORD: usize = 32 << 20;
 /// The bytes before a record's body.
 pub(crate) const HEADER_LEN: usize = 16;
 /// The length of an epoch record's body.
@@ -107,13 +109,13 @@ impl<'a> Record<'a> {
             && self.len() <= MAX_LEN
             && (self.clock.is_empty() || clock::is_whole(self.clock))
             && match self.kind {
-                Kind::Group => self.after > self.before && op::is_whole_group(self.body),
+                Kind::Group => self.after > self.before && group::is_whole_group(self.body),
                 _ => true,
             }
     }
 }
 
-#[cold]
+#[inline(never)]
 fn parse_rare(tag: u8, mut body: &[u8], before: Position) -> Option<(Kind, Position)> {
     match tag {
         3 => {
@@ -152,6 +154,7 @@ pub(crate) fn finish(
 }
 
 /// Adds a whole record to `out`, with the body that `put_body` adds.
+#[inline]
 pub(crate) fn put(
     out: &mut Vec<u8>,
     kind: Kind,
@@ -170,6 +173,7 @@ pub(crate) fn put(
 }
 
 /// Adds a skip mark to `out`.
+#[inline]
 pub(crate) fn put_skip(out: &mut Vec<u8>, clock: &Clock, from: Position, to: Position) {
     put(out, Kind::Skip, clock, from, 0, |body| to.put(body));
 }
@@ -177,11 +181,6 @@ pub(crate) fn put_skip(out: &mut Vec<u8>, clock: &Clock, from: Position, to: Pos
 /// Adds an epoch record to `out`.
 pub(crate) fn put_opening(out: &mut Vec<u8>, opening: Opening, appended_us: u64) {
     put(out, Kind::Epoch, &Clock::default(), opening.parent, appended_us, |body| opening.put(body));
-}
-
-/// The entries in the record at the front of `bytes`.
-pub(crate) fn clock_of(bytes: &[u8]) -> &[u8] {
-    Record::parse(bytes, Position::START).map_or(&[], |record| record.clock)
 }
 
 /// The checksum of the body, mixed with the header's fields and the position that it follows.
@@ -233,7 +232,7 @@ impl<'a> Iterator for Records<'a> {
 }
 
 /// The length and the last position of the intact records, pads excluded, that begin `bytes`, and
-/// whether all of them are just ops, with no clock.
+/// whether they are all without a clock or a piece of a snapshot.
 pub(crate) fn intact_prefix(bytes: &[u8], from: Position) -> (usize, Position, bool) {
     // As a fold this is less than half as fast: the padding of its state is copied for each record.
     let (mut rest, mut position, mut is_plain) = (bytes, from, true);
@@ -242,7 +241,7 @@ pub(crate) fn intact_prefix(bytes: &[u8], from: Position) -> (usize, Position, b
         && record.is_intact()
     {
         (rest, position) = (&rest[record.len()..], record.after);
-        is_plain &= record.has_ops() && record.clock.is_empty();
+        is_plain &= record.kind != Kind::Piece && record.clock.is_empty();
     }
     (bytes.len() - rest.len(), position, is_plain)
 }

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{fields, tagged};
+use super::{Field, Halt, Malformed, Seq, tagged};
 
 /// Why a consumer is not getting on.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -17,6 +17,24 @@ pub struct Stall {
     pub cause: StallCause,
     /// The particulars and the way out, for people.
     pub detail: String,
+    /// The particulars for a program that acts on them. They stay in the node that found them.
+    #[cfg_attr(feature = "serde", serde(skip))]
+    pub obstacle: Option<Obstacle>,
+}
+
+/// What an operator would have to clear, for a [`Stall`] to end.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Obstacle {
+    /// The consumer has halted.
+    Halt(Halt),
+    /// The record that ends with this op keeps failing. [`Consumer::skip`](crate::Consumer::skip) passes over it.
+    FailingRecord(Seq),
+    /// An op waits for this producer. [`Node::retire`](crate::Node::retire) ends the wait.
+    Dependency(String),
+    /// The producer is as old as some that were retired and forgotten.
+    /// [`Node::reinstate`](crate::Node::reinstate) says that it is not one of those.
+    MaybeForgotten,
 }
 
 /// The kinds of [`Stall`].
@@ -52,7 +70,17 @@ pub enum StallCause {
     Refused,
 }
 
-fields!(Stall { cause, detail });
+impl Field for Stall {
+    fn put(&self, out: &mut Vec<u8>) {
+        self.cause.put(out);
+        self.detail.put(out);
+    }
+
+    fn take(input: &mut &[u8]) -> Result<Self, Malformed> {
+        Ok(Self::new(StallCause::take(input)?, String::take(input)?))
+    }
+}
+
 tagged!(StallCause {
     1 => DeadConsumer {},
     2 => DeadLink {},
@@ -69,7 +97,15 @@ tagged!(StallCause {
 
 impl Stall {
     pub(crate) fn new(cause: StallCause, detail: impl Into<String>) -> Self {
-        Self { cause, detail: detail.into() }
+        Self { cause, detail: detail.into(), obstacle: None }
+    }
+
+    pub(crate) fn with(self, obstacle: Obstacle) -> Self {
+        Self { obstacle: Some(obstacle), ..self }
+    }
+
+    pub(crate) fn halted(halt: &Halt) -> Self {
+        Self::new(StallCause::Halted, halt.to_string()).with(Obstacle::Halt(halt.clone()))
     }
 
     pub(crate) fn slow_sink(waiting: u64) -> Self {

@@ -6,19 +6,28 @@ use std::process::Command;
 
 use crate::run;
 
-/// An ext4 image on a loop device, unmounted when this is dropped.
+/// An image on a loop device, unmounted when this is dropped.
 pub struct Volume {
     image: PathBuf,
     mount: PathBuf,
 }
 
 impl Volume {
-    /// Makes the directory `mount`, and the image beside it.
+    /// Makes the directory `mount`, and an ext4 image beside it.
     pub fn new(mount: &Path) -> Self {
+        Self::format(mount, 256 << 20, Command::new("mkfs.ext4").args(["-q", "-b", "4096"]))
+    }
+
+    /// As `new`, with a file system that can share blocks between files.
+    pub fn xfs(mount: &Path) -> Self {
+        Self::format(mount, 320 << 20, Command::new("mkfs.xfs").args(["-q", "-m", "reflink=1"]))
+    }
+
+    fn format(mount: &Path, len: u64, mkfs: &mut Command) -> Self {
         let volume = Self { image: mount.with_added_extension("image"), mount: mount.into() };
-        File::create(&volume.image).unwrap().set_len(256 << 20).unwrap();
+        File::create(&volume.image).unwrap().set_len(len).unwrap();
         fs::create_dir(mount).unwrap();
-        run(Command::new("mkfs.ext4").args(["-q", "-b", "4096"]).arg(&volume.image));
+        run(mkfs.arg(&volume.image));
         volume.mount();
         volume
     }

@@ -178,7 +178,7 @@ fn retiring_a_producer_clears_the_wait_and_the_entry_for_good() {
         let (consumer, last) =
             (reader.consumer("c").run(store.clone()).unwrap(), append(&mut answers, 1));
         if is_first {
-            told(&reader, "oncewire retire --producer q");
+            told(&reader, "of \"q\": give it a path");
             reader.retire("q").unwrap();
         }
         consumer.wait("a", last, LONG).unwrap();

@@ -38,10 +38,7 @@ fn positions_lag_and_the_time_until_the_ring_is_full_are_shown_and_an_absent_con
     assert_eq!((appended, pinned, absent.lag_ops, absent.pins_ring), (1034, MIB / 4, 1024, true));
     assert!((full_in_s.unwrap() / absent.lag_s.unwrap() - 3.0).abs() < 0.01);
     let stall = absent.stall.unwrap();
-    assert!(
-        stall.cause == StallCause::DeadConsumer
-            && stall.detail.contains("oncewire forget --producer p --consumer c")
-    );
+    assert!(stall.cause == StallCause::DeadConsumer && stall.detail.contains("Node::forget"));
     assert_eq!(
         [near.forget("q", "c"), near.forget("p", "c"), near.forget("p", "c")],
         [false, true, false]
@@ -67,11 +64,13 @@ fn just_the_record_that_fails_can_be_skipped_whether_it_is_retried_or_halted_at(
         let cause =
             if policy == OnFailure::Halt { StallCause::Halted } else { StallCause::FailingOp };
         let is_named = |one: &ConsumerStatus| {
-            one.stall
-                .as_ref()
-                .is_some_and(|stall| stall.cause == cause && stall.detail.contains("--through 3"))
+            one.stall.as_ref().is_some_and(|stall| {
+                stall.cause == cause && stall.detail.contains("Consumer::skip")
+            })
         };
         eventually(|| near.status().producers[0].consumers.iter().any(is_named));
+        let obstacle = far.status().consumers[0].stall.clone().unwrap().obstacle.unwrap();
+        assert!(matches!(obstacle, Obstacle::Halt(_) | Obstacle::FailingRecord(Seq(3))));
         assert!(consumer.skip("p", Seq(4)).unwrap_err().to_string().contains("ends with op 3"));
         far.find_consumer("c").unwrap().skip("p", Seq(3)).unwrap();
         told(&far, "skipped ops 3 to 3");

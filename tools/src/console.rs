@@ -6,6 +6,7 @@ use std::io::{self, IsTerminal};
 use indicatif::{ProgressBar, ProgressStyle};
 use oncewire::{Event, LinkError};
 
+use crate::advice;
 pub use crate::stderr::say;
 
 pub struct Console {
@@ -65,7 +66,7 @@ impl Console {
             },
             _ => false,
         };
-        if is_routine { self.remark(event) } else { self.say(event) }
+        if is_routine { self.remark(event) } else { self.say(advice::explain_event(event)) }
     }
 }
 

@@ -65,7 +65,7 @@ pub fn recv(args: &Recv, group: &str) -> anyhow::Result<()> {
             format!("partitions: {}, links: {}", partitions.len(), node.peers().len())
         });
     }
-    // Its node takes it off the roll in any case, if the database answers.
+    // Its node takes it out of the group in any case, if the database answers.
     let _ = member.leave(20 * TICK);
     Ok(())
 }

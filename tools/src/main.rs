@@ -1,6 +1,7 @@
 //! The `oncewire` command. It uses nothing but the library's public API.
 
 mod admin;
+mod advice;
 mod args;
 mod cert;
 mod config;
@@ -34,7 +35,7 @@ mod work;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
-use oncewire::{AppendError, Halt, RingError, Stopped, WaitError};
+use oncewire::RingError;
 
 use crate::args::{Cli, Command};
 
@@ -77,7 +78,7 @@ fn main() -> ExitCode {
     });
     let status = outcome.map_or_else(
         |error| {
-            console::say(format_args!("{error:#}"));
+            console::say(advice::explain(&error));
             ExitCode::from(exit_status(&error))
         },
         |()| ExitCode::SUCCESS,
@@ -88,26 +89,11 @@ fn main() -> ExitCode {
 
 /// 3 if delivery has halted, 2 for wrong usage, 0 for a stop during the start, and 1 for any other failure.
 fn exit_status(error: &anyhow::Error) -> u8 {
-    let stopped = match (error.downcast_ref(), error.downcast_ref()) {
-        (Some(AppendError::Stopped(stopped)), _) | (_, Some(WaitError::Stopped(stopped))) => {
-            Some(stopped)
-        }
-        _ => match error.downcast_ref() {
-            Some(oncewire::Error::Stopped(stopped)) => Some(stopped),
-            _ => error.downcast_ref(),
-        },
-    };
-    let ring = if let Some(oncewire::Error::Ring(ring)) = error.downcast_ref() {
-        Some(ring)
-    } else {
-        error.downcast_ref()
-    };
+    let ring = advice::find_ring_error(error);
     if error.is::<signals::Interrupted>() {
         0
-    } else if error.is::<Halt>()
-        || matches!(stopped, Some(Stopped::Superseded(_) | Stopped::Damaged(_)))
+    } else if advice::find_halt(error).is_some()
         || error.is::<inspect::Damaged>()
-        || matches!(error.downcast_ref(), Some(WaitError::Halted(_)))
         || matches!(ring, Some(RingError::Damaged { .. } | RingError::Unreadable { .. }))
     {
         3

@@ -62,7 +62,10 @@ pub fn run(args: &Relay) -> anyhow::Result<()> {
             Some(Event::ProducerStopped { reason, .. }) => return Err(reason.into()),
             Some(Event::Halted { consumer, halt, .. }) if consumer == args.name => {
                 let dir = Ring::copy_dir(&args.dir, halt.producer());
-                console.say(format_args!("{halt}. This relay's sink for it is {dir:?}"));
+                console.say(format_args!(
+                    "{}. This relay's sink for it is {dir:?}",
+                    crate::advice::explain_halt(&halt)
+                ));
             }
             Some(event) => console.event(&event),
             None => {}

@@ -18,7 +18,7 @@ use crate::session::{Session, Tx};
 
 type MakeSink = Box<dyn FnMut(u16, Run) -> Result<Box<dyn Sink>, Fault> + Send>;
 
-/// A consumer group's roll and positions, in the database that its members share.
+/// A consumer group's members and positions, in the database that its members share.
 ///
 /// Hand it to [`MemberBuilder::run`](oncewire::groups::MemberBuilder::run). It takes a connection,
 /// and one more for each partition that the member has.

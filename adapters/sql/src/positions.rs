@@ -106,6 +106,10 @@ pub(crate) fn note<D: Database>(
     {
         tx.execute(RAISE, &row(consumer, producer, INHERITED, position))?;
     }
+    for producer in group.forgotten() {
+        let sql = "DELETE FROM oncewire_clock WHERE consumer = $1 AND producer = $2";
+        tx.execute(sql, &[Value::Text(consumer), Value::Text(producer)])?;
+    }
     for producer in group.retired() {
         tx.execute(RAISE, &row(consumer, producer, RETIRED, Position::START))?;
     }

@@ -5,30 +5,12 @@ use std::io::{self, Read, Seek, SeekFrom};
 use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::time::UNIX_EPOCH;
 
-use super::FileSinkError;
-use crate::wire::{fields, micros};
+use super::error::FileSinkError;
+use super::file_id::FileId;
 
 /// How much of the file's end is checked, to notice that another file has taken its place.
 const TAIL_LEN: u64 = 4096;
-
-/// Tells a file from the others in its directory, whatever its name. Inode numbers alone are soon reused.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) struct FileId {
-    inode: u64,
-    /// Zero if the file system does not say.
-    created_us: u64,
-}
-
-fields!(FileId { inode, created_us });
-
-impl FileId {
-    fn of(about: &Metadata) -> Self {
-        let created = about.created().ok().and_then(|time| time.duration_since(UNIX_EPOCH).ok());
-        Self { inode: about.ino(), created_us: created.map_or(0, micros) }
-    }
-}
 
 /// What has become of an open output.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -13,7 +13,7 @@ use super::call::Call;
 use super::error::CallError;
 use super::message::{CALLER, CallId, SERVICE};
 use super::reply_slot::ReplySlot;
-use crate::base::patience::NoBlocking;
+use crate::base::deadline::NoBlocking;
 use crate::base::time::Now;
 use crate::dispatch::sessions::open_channel;
 use crate::error::in_range;

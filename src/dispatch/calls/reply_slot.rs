@@ -5,7 +5,7 @@ use std::task::Waker;
 use parking_lot::{Condvar, Mutex};
 
 use super::error::CallError;
-use crate::base::patience::Patience;
+use crate::base::deadline::Deadline;
 
 pub(super) type CallResult = Result<Vec<u8>, CallError>;
 
@@ -46,9 +46,7 @@ impl ReplySlot {
     pub fn wait_until_filled(&self) -> Result<(), CallError> {
         let mut state = self.state.lock();
         while state.result.is_none() {
-            Patience::new(None)
-                .wait(&self.filled, &mut state)
-                .map_err(|_| CallError::WouldBlock)?;
+            Deadline::NEVER.wait(&self.filled, &mut state).map_err(|_| CallError::WouldBlock)?;
         }
         Ok(())
     }

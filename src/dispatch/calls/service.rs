@@ -11,8 +11,8 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 use super::message::{CALLER, SERVICE};
 use super::request::Request;
 use super::request_queue::RequestQueue;
+use crate::base::deadline::Deadline;
 use crate::base::fault::guarded;
-use crate::base::patience::Patience;
 use crate::base::time::Now;
 use crate::dispatch::sessions::open_channel;
 use crate::error::in_range;
@@ -122,14 +122,14 @@ impl Service {
     /// this can be called again.
     pub fn drain(&self, timeout: Duration) -> Result<(), WaitError> {
         let shared = &*self.0;
-        let deadline = Patience::new(Some(timeout));
+        let deadline = Deadline::after(timeout);
         let mut requests = shared.requests.lock();
         requests.begin_drain();
         shared.waker.wake_by_ref();
         while !requests.is_closed() && !requests.is_idle() {
             deadline.wait(&shared.maybe_idle, &mut requests)?;
         }
-        let linger = Patience::new(Some(DRAIN_LINGER.min(timeout)));
+        let linger = Deadline::after(DRAIN_LINGER.min(timeout));
         while !requests.is_closed() && linger.wait(&shared.maybe_idle, &mut requests).is_ok() {}
         shared.close(&mut requests);
         Ok(())
@@ -141,7 +141,7 @@ impl Shared {
     fn run_next(&self, requests: &mut MutexGuard<'_, RequestQueue>) -> bool {
         let Some(request) = requests.start_next(Now::read().instant) else { return false };
         let result = MutexGuard::unlocked(requests, || guarded(|| (self.handler)(&request)));
-        requests.finish(&request, result);
+        requests.finish(&request, result.map_err(|failure| failure.to_string()));
         true
     }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
 
-use crate::base::patience::Patience;
+use crate::base::deadline::Deadline;
 use crate::{Consumer, WaitError};
 
 #[derive(Default)]
@@ -41,7 +41,7 @@ impl MemberState {
 
     /// Asks the rebalancing task to leave the group, and waits until it has.
     pub fn leave(&self, rebalancer: &Waker, timeout: Duration) -> Result<(), WaitError> {
-        let deadline = Patience::new(Some(timeout));
+        let deadline = Deadline::after(timeout);
         let mut phase = self.phase.lock();
         if *phase == Phase::Running {
             *phase = Phase::Leaving;

@@ -1,7 +1,7 @@
 //! The errors of queues and workers.
 
 use super::entry::MAX_PAYLOAD;
-use crate::base::patience::GaveUp;
+use crate::base::deadline::GaveUp;
 
 /// Why a call on a queue, a worker or a receipt failed.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

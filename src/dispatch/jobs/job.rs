@@ -10,7 +10,7 @@ use super::message::{Blob, Outcome};
 use super::outcomes::ConfirmationSlot;
 use super::prefetch::ReceivedJob;
 use super::worker_shared::WorkerHandle;
-use crate::base::patience::Patience;
+use crate::base::deadline::Deadline;
 use crate::dispatch::codec::rank_to_priority;
 use crate::wire::{Headers, micros};
 
@@ -199,7 +199,7 @@ impl Receipt {
     /// If the lease had already ended, or `timeout` passes, as it will while the queue is unreachable.
     pub fn wait(&self, timeout: Duration) -> Result<(), JobError> {
         let shared = self.worker.shared();
-        let deadline = Patience::new(Some(timeout));
+        let deadline = Deadline::after(timeout);
         let mut state = shared.state.lock();
         // A thread is about to block on this outcome, so it should not linger in the worker.
         if self.result().is_none() && !timeout.is_zero() && state.request_report() {

@@ -19,7 +19,7 @@ use super::sink::QueueSink;
 use super::store::Store;
 use super::store_state::Tally;
 use super::tables::RESULTS;
-use crate::base::patience::Patience;
+use crate::base::deadline::Deadline;
 use crate::channel::Channel;
 use crate::dispatch::consumer_setup::ConsumerSetup;
 use crate::dispatch::limits::MAX_DURATION;
@@ -220,7 +220,7 @@ impl Queue {
     /// If the job is a dead letter, or `timeout` passes. Waiting for a job that was completed without
     /// a result always times out.
     pub fn result(&self, id: &JobId, timeout: Duration) -> Result<Vec<u8>, JobError> {
-        let deadline = Patience::new(Some(timeout));
+        let deadline = Deadline::after(timeout);
         let mut store = self.shared.store.lock();
         while !store.is_closed() {
             let found = store.read(|tx| {

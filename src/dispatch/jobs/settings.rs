@@ -2,8 +2,6 @@
 
 use std::time::Duration;
 
-use crate::MIB;
-
 /// Filled in by the queue's builder, whose methods document each option.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct QueueSettings {
@@ -21,7 +19,7 @@ impl Default for QueueSettings {
             max_attempts: 5,
             initial_backoff: Duration::from_secs(1),
             max_backoff: Duration::from_secs(300),
-            capacity_bytes: 1024 * MIB,
+            capacity_bytes: 1 << 30,
         }
     }
 }

@@ -11,7 +11,7 @@ use super::job::Job;
 use super::message::{QUEUE, WORKER};
 use super::worker_shared::{WorkerHandle, WorkerShared};
 use super::worker_state::WorkerState;
-use crate::base::patience::Patience;
+use crate::base::deadline::Deadline;
 use crate::base::time::Now;
 use crate::dispatch::sessions::open_channel;
 use crate::error::in_range;
@@ -106,7 +106,7 @@ impl Worker {
             }
             state.waiting_threads += 1;
             let waited = deadline
-                .get_or_insert_with(|| Patience::new(Some(timeout)))
+                .get_or_insert_with(|| Deadline::after(timeout))
                 .wait(&shared.state_changed, &mut state);
             state.waiting_threads -= 1;
             waited?;
@@ -136,7 +136,7 @@ impl Worker {
     /// called again.
     pub fn drain(&self, timeout: Duration) -> Result<(), JobError> {
         let shared = self.0.shared();
-        let deadline = Patience::new(Some(timeout));
+        let deadline = Deadline::after(timeout);
         let mut state = shared.state.lock();
         state.begin_drain();
         shared.waker.wake_by_ref();

@@ -3,35 +3,37 @@
 use std::fmt;
 use std::io::Read;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
-use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use super::Source;
-use super::server::{Server, Settings, Shared};
+use crossbeam_channel::Receiver;
+
+use super::interface::Source;
+use super::server::{Control, Server, Settings};
+use super::table::SourceTable;
 use crate::base::fault::Fault;
+use crate::context::Context;
 use crate::error::Error;
-use crate::produce::ProducerHome;
-use crate::ring::{Registered, boxed_snapshots};
+use crate::log::{Registered, Role, boxed_snapshots};
 use crate::wire::{Name, Seq, check_name};
 
 /// A source that is being set up, from [`Node::source`](crate::Node::source).
 #[must_use = "a source does nothing until it is run"]
 pub struct SourceBuilder {
-    home: Arc<dyn ProducerHome>,
+    context: Arc<Context>,
+    table: Arc<SourceTable>,
     name: String,
     settings: Settings,
 }
 
 impl SourceBuilder {
-    pub(crate) fn new(home: Arc<dyn ProducerHome>, name: &str) -> Self {
+    pub(crate) fn new(context: Arc<Context>, table: Arc<SourceTable>, name: &str) -> Self {
         let settings = Settings {
             expected: Vec::new(),
             forgotten: Vec::new(),
             snapshots: None,
             poll: Duration::from_millis(250),
         };
-        Self { home, name: name.into(), settings }
+        Self { context, table, name: name.into(), settings }
     }
 
     /// Keeps ops for this consumer, even before it has come. It may be repeated.
@@ -68,56 +70,53 @@ impl SourceBuilder {
     /// # Errors
     /// If a name is not valid or is taken, or no thread can be had.
     pub fn run(self, source: impl Source) -> Result<Sourced, Error> {
-        let Self { home, name, settings } = self;
+        let Self { context, table, name, settings } = self;
         let name = Name::new(&name)?;
         settings
             .expected
             .iter()
             .chain(&settings.forgotten)
             .try_for_each(|name| check_name(name))?;
-        home.check_producer(&name)?;
-        let server = Server::new(name, Box::new(source), settings, home);
-        let shared = server.shared.clone();
-        let thread =
-            thread::Builder::new().name("oncewire-source".into()).spawn(move || server.run())?;
-        Ok(Sourced { shared, thread })
+        context.logs().check_room(&name, Role::Source)?;
+        let (control, has_ended) =
+            Server::spawn(name, Box::new(source), settings, context, &table)?;
+        Ok(Sourced { control, has_ended })
     }
 }
 
 /// A producer that is served from a [`Source`]. Dropping the handle leaves it running until its node shuts down.
 pub struct Sourced {
-    shared: Arc<Shared>,
-    thread: JoinHandle<()>,
+    control: Arc<Control>,
+    has_ended: Receiver<()>,
 }
 
 impl Sourced {
     /// Its name.
     pub fn name(&self) -> &str {
-        &self.shared.name
+        self.control.name()
     }
 
     /// Its last op, if it is served from here now.
     pub fn appended(&self) -> Option<Seq> {
-        self.shared.log.lock().as_ref().map(|log| log.lock().synced.position.seq)
+        self.control.log().map(|log| log.lock().synced.position.seq)
     }
 
     /// The consumers for which ops are kept, by name, if it is served from here now.
     pub fn consumers(&self) -> Vec<Registered> {
-        let log = self.shared.log.lock().clone();
+        let log = self.control.log();
         log.zip(self.appended())
             .map_or_else(Vec::new, |(log, last)| log.lock().registry.describe(last))
     }
 
     /// As [`Producer::forget`](crate::Producer::forget). It returns `false` unless the source is served from here now.
     pub fn forget(&self, consumer: &str) -> bool {
-        self.shared.log.lock().as_ref().is_some_and(|log| log.forget(consumer))
+        self.control.log().is_some_and(|log| log.forget(consumer))
     }
 
     /// Saves what consumers have reported, and waits until the source has been closed and dropped.
     pub fn close(self) {
-        self.shared.is_closing.store(true, Ordering::Release);
-        self.shared.unparker.unpark();
-        let _ = self.thread.join();
+        self.control.ask_to_close();
+        let _ = self.has_ended.recv();
     }
 }
 

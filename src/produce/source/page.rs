@@ -4,12 +4,11 @@ use std::fmt;
 use std::time::SystemTime;
 
 use crate::base::fault::Fault;
-use crate::protocol::MAX_BATCH;
-use crate::ring::AppendError;
+use crate::log::AppendError;
 use crate::wire::record::{self, HEADER_LEN, Kind};
 use crate::wire::{
-    Clock, Draft, History, MAX_CLOCK, MAX_RECORD, Name, Oversize, Position, Seq, encode_group,
-    group_len, wall_us,
+    Clock, Draft, History, MAX_BATCH, MAX_CLOCK, MAX_RECORD, Name, Oversize, Position, Seq,
+    encode_group, group_len, wall_us,
 };
 
 /// Takes consecutive ops from [`Source::read`](super::Source::read).
@@ -35,17 +34,16 @@ impl<'a> Page<'a> {
         position: Position,
         limit: Seq,
     ) -> Self {
-        let (records, whole, changed) = Default::default();
         let mut page = Self {
             producer,
             history,
             limit,
-            records,
+            records: Vec::new(),
             position,
             first_us: None,
             appended_us: 0,
-            whole,
-            changed,
+            whole: Clock::default(),
+            changed: Clock::default(),
         };
         page.enter_epochs();
         page

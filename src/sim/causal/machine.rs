@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 
 use super::plan::{Plan, number};
 use super::sink::{Books, SimSink, snapshot_at};
-use crate::node::host::Host;
+use crate::context::Storage;
 use crate::sim::process::Process;
 use crate::{DependsOn, Error, Filter, Release, Seq, Start};
 

@@ -18,8 +18,8 @@ use self::plan::{Mode, Plan, Upheaval};
 use self::roles::{Role, ring_dir};
 use super::ground::Coverage;
 use super::ground::Ground;
-use crate::node::host::Host;
-use crate::ring::tests::{Fault, Volume};
+use crate::context::Storage;
+use crate::log::tests::{Fault, Volume};
 use crate::{Cause, Epoch, Event, Followed, OnFork, Position, Seq, Stopped};
 
 const STEPS: u32 = 3000;

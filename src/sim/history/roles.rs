@@ -7,7 +7,7 @@ use super::World;
 use super::ledger::PathSink;
 use super::plan::{Mode, Upheaval};
 use crate::base::time::Now;
-use crate::node::host::Host;
+use crate::context::Storage;
 use crate::sim::process::Process;
 use crate::{
     AppendError, Draft, Epoch, Error, Filter, OnFork, Position, Release, Ring, RingError, Start,
@@ -129,7 +129,7 @@ impl World {
             Mode::Eager => Release::Eager,
             Mode::Replicated(_) => Release::Replicated(&standbys),
         })?;
-        self.nodes[node].epoch = ring.head().epoch;
+        self.nodes[node].epoch = ring.store().head().epoch;
         let recovery = process.node.recover("p", ring)?;
         assert!(
             self.nodes[node].has_lost_power || recovery.silent().is_empty(),

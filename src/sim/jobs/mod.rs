@@ -13,8 +13,8 @@ use parking_lot::Mutex;
 use super::ground::Coverage;
 use super::ground::Ground;
 use crate::base::time::Now;
+use crate::context::Storage;
 use crate::jobs::{Job, JobError, NewJob, Queue, Receipt, Tally, Worker};
-use crate::node::host::Host;
 use crate::{Event, KIB};
 
 const STEPS: u32 = 6000;

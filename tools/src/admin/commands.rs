@@ -121,7 +121,14 @@ pub fn retire(Retire { producer, undo, target }: &Retire) -> anyhow::Result<()> 
     oncewire::check_name(producer)?;
     let given = Names { producer, consumer: None };
     if *undo {
-        let fits = |status: &Status| status.retired.contains(producer);
+        // A producer that is held back, as one that may have been forgotten, shows as paused.
+        let is_held_back = |one: &ConsumerStatus| {
+            one.producer == *producer
+                && one.stall.as_ref().is_some_and(|stall| stall.cause == StallCause::Paused)
+        };
+        let fits = |status: &Status| {
+            status.retired.contains(producer) || status.consumers.iter().any(is_held_back)
+        };
         let (client, way, status) = choose(target, &format!("retired {producer:?}"), given, fits)?;
         client.ask(&way, &Request::Reinstate { producer: producer.clone() })?;
         say(format_args!("at node {:?}, new ops wait for {producer:?} again", status.node));

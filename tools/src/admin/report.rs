@@ -72,7 +72,8 @@ pub struct QueueStatus {
 
 impl Report {
     pub fn of(node: &Node) -> Self {
-        let status = node.status();
+        let mut status = node.status();
+        crate::advice::add_to_status(&mut status);
         let mut problems = status.problems();
         problems.extend(PROBLEMS.lock().values().cloned());
         let running = QUEUES.lock().clone();

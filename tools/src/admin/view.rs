@@ -28,7 +28,10 @@ pub fn render(status: &Report) -> String {
         lines.push(format!("  parked ops of {:?}: {}", sink.consumer, HumanCount(sink.parked)));
     }
     if !status.retired.is_empty() {
-        lines.extend([String::new(), format!("retired producers: {:?}", status.retired)]);
+        let (shown, rest) = status.retired.split_at(status.retired.len().min(20));
+        let more =
+            if rest.is_empty() { String::new() } else { format!(" and {} more", rest.len()) };
+        lines.extend([String::new(), format!("retired producers: {shown:?}{more}")]);
     }
     lines.extend([
         String::new(),

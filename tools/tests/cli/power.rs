@@ -120,3 +120,27 @@ fn synced_release_loses_nothing_that_was_received_in_fifty_power_cuts() {
 fn eager_release_loses_nothing_that_was_received_in_fifty_power_cuts() {
     assert!(survive_cuts("eager") > 0, "no cut lost anything that had been sent");
 }
+
+/// A write through the mapping would need a new block, and with none to be had it would raise SIGBUS.
+#[test]
+#[ignore = "needs root, to mount a loop device, and mkfs.xfs"]
+fn a_ring_that_shares_its_blocks_with_a_backup_is_refused_on_a_full_disk() {
+    use oncewire::{MIB, Node, Ring, RingError};
+
+    let dir = tempfile::tempdir().unwrap();
+    let mount = dir.path().join("xfs");
+    let (_volume, ring) = (Volume::xfs(&mount), mount.join("ring"));
+    let node = Node::builder("n").spawn().unwrap();
+    let mut producer = node.producer("p", Ring::open(&ring, 32 * MIB).unwrap()).unwrap();
+    (0..30).for_each(|_| _ = producer.append(&vec![7; MIB as usize]).unwrap());
+    producer.close().unwrap();
+    let mut backup = std::process::Command::new("cp");
+    oncewire_testkit::run(
+        backup.args(["-r", "--reflink=always"]).args([&ring, &mount.join("backup")]),
+    );
+    let mut filler = std::fs::File::create(mount.join("filler")).unwrap();
+    std::io::copy(&mut std::io::repeat(1), &mut filler).unwrap_err();
+    assert!(matches!(Ring::open_existing(&ring), Err(RingError::NoSpace { .. })));
+    filler.set_len(0).unwrap();
+    assert_eq!(Ring::open_existing(&ring).unwrap().appended().0, 30);
+}

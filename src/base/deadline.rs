@@ -1,0 +1,94 @@
+//! How long a call may block, and the threads on which it may not block at all.
+
+use std::cell::Cell;
+use std::marker::PhantomData;
+use std::time::{Duration, Instant};
+
+use parking_lot::{Condvar, MutexGuard};
+
+use super::time::earlier;
+
+thread_local! {
+    static GUARDS: Cell<u32> = const { Cell::new(0) };
+}
+
+/// Marks a thread that runs a loop or handlers. A blocking call there could be waiting for that very
+/// thread, so while a guard lives such calls fail instead.
+#[derive(Debug)]
+pub(crate) struct NoBlocking(PhantomData<*const ()>);
+
+impl NoBlocking {
+    pub fn on_this_thread() -> Self {
+        GUARDS.set(GUARDS.get() + 1);
+        Self(PhantomData)
+    }
+
+    pub fn applies() -> bool {
+        GUARDS.get() > 0
+    }
+}
+
+impl Drop for NoBlocking {
+    fn drop(&mut self) {
+        GUARDS.set(GUARDS.get() - 1);
+    }
+}
+
+/// Wakes the threads and the tasks that wait for something to change.
+#[derive(Default)]
+pub(crate) struct Changed {
+    pub threads: Condvar,
+    pub tasks: event_listener::Event,
+}
+
+impl Changed {
+    pub fn notify_all(&self) {
+        self.threads.notify_all();
+        self.tasks.notify(usize::MAX);
+    }
+}
+
+/// Why a call gives up instead of blocking.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum GaveUp {
+    TimedOut,
+    WouldBlock,
+}
+
+/// When a blocking call must give up.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Deadline(Option<Instant>);
+
+impl Deadline {
+    pub const NEVER: Self = Self(None);
+
+    /// A timeout that is too long to represent never runs out.
+    pub fn after(timeout: Duration) -> Self {
+        Self(Instant::now().checked_add(timeout))
+    }
+
+    /// Sleeps until notified, or says why not. The caller checks its condition after each sleep.
+    pub fn wait<T>(self, condvar: &Condvar, guard: &mut MutexGuard<'_, T>) -> Result<(), GaveUp> {
+        self.wait_at_most(None, condvar, guard)
+    }
+
+    /// As [`Self::wait`], but also wakes at `recheck`, for a condition that notifies nobody.
+    pub fn wait_at_most<T>(
+        self,
+        recheck: Option<Instant>,
+        condvar: &Condvar,
+        guard: &mut MutexGuard<'_, T>,
+    ) -> Result<(), GaveUp> {
+        if self.0.is_some_and(|deadline| deadline <= Instant::now()) {
+            return Err(GaveUp::TimedOut);
+        }
+        if NoBlocking::applies() {
+            return Err(GaveUp::WouldBlock);
+        }
+        match earlier(self.0, recheck) {
+            Some(deadline) => drop(condvar.wait_until(guard, deadline)),
+            None => condvar.wait(guard),
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,95 @@
+//! The part of a running log that is behind its lock. An append needs it only when room runs out, and
+//! a read only when it fails.
+
+use std::sync::Weak;
+
+use parking_lot::Mutex;
+
+use super::cursor::Cursor;
+use super::registry::Registry;
+use super::settings::RetentionPolicy;
+use super::{Bookmark, Stopped};
+use crate::wire::{Asked, Cause, Epoch, Name, Opening, Position};
+
+pub(crate) struct LogState {
+    /// Everything from here to the head is retained.
+    pub(super) tail: Cursor,
+    /// Where a relay's copy began, if that was not at the start.
+    pub(super) began: Position,
+    pub(super) birth: Epoch,
+    /// The openings above the tail.
+    pub(super) openings: Vec<Opening>,
+    pub synced: Cursor,
+    /// What every standby has.
+    pub(super) replicated: Cursor,
+
+    pub registry: Registry,
+    /// The revision of the registry in the last synced header.
+    pub(super) stored_revision: u64,
+    pub(super) retention: RetentionPolicy,
+    /// The tail in the last synced header. Space below it may be reused.
+    pub(super) reusable: u64,
+    /// Where a writer that lacks room needs the tail to be.
+    pub(super) wanted_tail: u64,
+
+    /// Consumers that have been evicted since the loop last looked.
+    pub(super) evicted: Vec<Name>,
+    /// The writer is kept waiting by nothing but a batch that a slow link has not taken yet.
+    pub(super) wants_leases_back: bool,
+    /// What waiters and a blocked writer want consumers to report promptly.
+    pub(super) asked: Asked,
+    /// The requests that a source has yet to answer.
+    pub(super) fetches: Vec<Weak<Fetch>>,
+
+    pub stopped: Option<Stopped>,
+    pub bookmark: Option<Bookmark>,
+    /// Why the application is not appending, in its own words.
+    pub input_stall: Option<String>,
+}
+
+impl LogState {
+    /// The lowest position that can be served from.
+    pub fn base(&self) -> Position {
+        self.tail.position.max(self.began)
+    }
+
+    /// The first position that the log has in its latest epoch.
+    pub fn latest(&self) -> Position {
+        self.openings.last().map_or(self.base(), |opening| opening.start())
+    }
+
+    /// Whether a synced header has this revision of the registry.
+    pub fn has_stored(&self, revision: u64) -> bool {
+        self.stored_revision >= revision
+    }
+
+    pub fn overwrites(&self) -> bool {
+        self.retention.overwrites
+    }
+
+    /// The cause for a consumer at `position`, which lies below the base.
+    pub(super) fn gap(&self, position: Position) -> Cause {
+        Cause::Gap { position, base: self.base() }
+    }
+}
+
+/// A subscription's request to a source for the records that follow a position.
+pub(crate) struct Fetch {
+    pub after: Position,
+    /// For a consumer that starts at a time, in microseconds since 1970.
+    pub since_us: Option<u64>,
+    pub(super) answer: Mutex<Option<Fetched>>,
+}
+
+/// The records, and the position after them.
+pub(crate) type Fetched = Result<(Vec<u8>, Position), Cause>;
+
+impl Fetch {
+    pub fn is_answered(&self) -> bool {
+        self.answer.lock().is_some()
+    }
+
+    pub fn take_answer(&self) -> Option<Fetched> {
+        self.answer.lock().take()
+    }
+}

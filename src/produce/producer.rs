@@ -1,0 +1,321 @@
+//! Appending ops.
+
+use std::fmt;
+use std::io;
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::dependencies::{DependencyTracker, DependsOn};
+use super::wait::{self, Until};
+use crate::context::Context;
+use crate::error::WaitError;
+use crate::log::{AppendError, Bookmark, Log, LogWriter, Registered, Stopped};
+use crate::wire::record::{HEADER_LEN, Kind};
+use crate::wire::{Draft, Epoch, InvalidName, Oversize, Seq, encode_group, group_len};
+
+/// A named sequence of ops, numbered from 1, with one writer.
+///
+/// An append returns once the op is in the ring. It waits for no sync and no peer, only for room.
+/// Dropping the handle leaves the node serving what was appended; [`close`](Self::close) ends that.
+pub struct Producer {
+    writer: LogWriter,
+    tracker: DependencyTracker,
+    timeout: Option<Duration>,
+    context: Arc<Context>,
+    handed_back: Option<RangeInclusive<Seq>>,
+}
+
+impl Producer {
+    pub(super) fn new(
+        writer: LogWriter,
+        context: Arc<Context>,
+        handed_back: Option<RangeInclusive<Seq>>,
+    ) -> Self {
+        let tracker = DependencyTracker::new(
+            context.clock().clone(),
+            writer.log().producer().clone(),
+            writer.clock(),
+        );
+        Self { writer, tracker, timeout: None, context, handed_back }
+    }
+
+    pub(super) fn log(&self) -> &Arc<Log> {
+        self.writer.log()
+    }
+
+    /// Appends one op: a reference to any bytes or string, or a [`Draft`] with a key and headers.
+    ///
+    /// # Errors
+    /// If the op is too large, the producer has stopped, or the ring is full and stays so for
+    /// longer than [`set_timeout`](Self::set_timeout) allows. Nothing is appended then.
+    #[inline]
+    pub fn append<'a>(&mut self, op: impl Into<Draft<'a>>) -> Result<Seq, AppendError> {
+        self.append_one(op.into(), self.timeout)
+    }
+
+    /// As [`append`](Self::append), but returns [`AppendError::Full`] instead of waiting.
+    ///
+    /// # Errors
+    /// As for `append`.
+    #[inline]
+    pub fn try_append<'a>(&mut self, op: impl Into<Draft<'a>>) -> Result<Seq, AppendError> {
+        self.append_one(op.into(), Some(Duration::ZERO))
+    }
+
+    /// As [`append`](Self::append), but waits for room for at most `timeout`.
+    ///
+    /// # Errors
+    /// As for `append`.
+    #[inline]
+    pub fn append_timeout<'a>(
+        &mut self,
+        op: impl Into<Draft<'a>>,
+        timeout: Duration,
+    ) -> Result<Seq, AppendError> {
+        self.append_one(op.into(), Some(timeout))
+    }
+
+    /// Appends ops as one record, which survives a crash and is committed whole or not at all.
+    ///
+    /// Returns the seq of the last. The iterator is run twice, first to measure the ops.
+    ///
+    /// # Errors
+    /// As for [`append`](Self::append); the limit on size applies to the whole group.
+    #[inline]
+    pub fn append_group<'a, I>(&mut self, ops: I) -> Result<Seq, AppendError>
+    where
+        I: IntoIterator<Item: Into<Draft<'a>>, IntoIter: Clone>,
+    {
+        self.append_record(ops.into_iter().map(Into::into), self.timeout)
+    }
+
+    /// Serialises one op straight into the ring.
+    ///
+    /// `encode` is given `max_len` bytes, which hold leftovers, and returns how many it has written.
+    ///
+    /// ```
+    /// # use std::io::Write;
+    /// # let node = oncewire::Node::builder("shop").spawn()?;
+    /// # let mut orders = node.producer("orders", oncewire::Ring::memory(1 << 20)?)?;
+    /// orders.append_with(64, |mut out| {
+    ///     write!(out, "{} teas", 2)?;
+    ///     Ok(64 - out.len())
+    /// })?;
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
+    /// # Errors
+    /// As for [`append`](Self::append), and if `encode` fails.
+    #[inline]
+    pub fn append_with(
+        &mut self,
+        max_len: usize,
+        encode: impl FnOnce(&mut [u8]) -> io::Result<usize>,
+    ) -> Result<Seq, AppendError> {
+        self.store(Kind::Plain, max_len, self.timeout, |body| match encode(body) {
+            Ok(len) if len <= max_len => Ok((len, 1)),
+            Ok(_) => Err(overrun("the encoder claims more bytes than it was given")),
+            Err(error) => Err(AppendError::Encode(error)),
+        })
+    }
+
+    #[inline(always)]
+    fn append_one(&mut self, op: Draft<'_>, timeout: Option<Duration>) -> Result<Seq, AppendError> {
+        if !op.is_plain() {
+            return self.append_record(std::iter::once(op), timeout);
+        }
+        let payload = op.payload;
+        self.store(
+            Kind::Plain,
+            payload.len(),
+            timeout,
+            #[inline(always)]
+            move |body| {
+                body.copy_from_slice(payload);
+                Ok((body.len(), 1))
+            },
+        )
+    }
+
+    #[inline]
+    fn append_record<'a>(
+        &mut self,
+        ops: impl Iterator<Item = Draft<'a>> + Clone,
+        timeout: Option<Duration>,
+    ) -> Result<Seq, AppendError> {
+        let len = group_len(ops.clone(), self.writer.max_body())?;
+        self.store(Kind::Group, len, timeout, |body| {
+            encode_group(ops, body).ok_or_else(|| overrun("the group grew after it was measured"))
+        })
+    }
+
+    #[inline(always)]
+    fn store(
+        &mut self,
+        kind: Kind,
+        max_len: usize,
+        timeout: Option<Duration>,
+        fill: impl FnOnce(&mut [u8]) -> Result<(usize, u32), AppendError>,
+    ) -> Result<Seq, AppendError> {
+        if self.tracker.is_settled() && self.writer.has_room(max_len.saturating_add(HEADER_LEN)) {
+            return self.writer.write(kind, &[], max_len, fill);
+        }
+        self.store_slow_path(kind, max_len, timeout, fill)
+    }
+
+    /// Out of line, so that the usual case is small enough to join its caller's loop.
+    #[inline(never)]
+    fn store_slow_path(
+        &mut self,
+        kind: Kind,
+        max_len: usize,
+        timeout: Option<Duration>,
+        fill: impl FnOnce(&mut [u8]) -> Result<(usize, u32), AppendError>,
+    ) -> Result<Seq, AppendError> {
+        let before = self.writer.seq();
+        let seq = self.writer.append(kind, self.tracker.pending()?, max_len, timeout, fill)?;
+        if seq != before {
+            self.tracker.recorded();
+        }
+        Ok(seq)
+    }
+
+    /// Says which of the node's consumers the ops from now on depend on: by default all.
+    ///
+    /// No consumer commits an op before those that these had committed, or were committing, when
+    /// it was appended. Run them before the first append, so that their sinks have been loaded.
+    ///
+    /// # Errors
+    /// If a name is not valid.
+    pub fn depend_on(&mut self, consumers: DependsOn<'_>) -> Result<(), InvalidName> {
+        self.tracker.depend_on(consumers)
+    }
+
+    /// Limits how long appends wait for room. `None`, the default, waits for as long as it takes.
+    pub fn set_timeout(&mut self, timeout: Option<Duration>) {
+        self.timeout = timeout;
+    }
+
+    /// Its name.
+    pub fn name(&self) -> &str {
+        self.log().producer()
+    }
+
+    /// The last op ever appended, in this opening or an earlier one.
+    #[inline]
+    pub fn appended(&self) -> Seq {
+        self.writer.seq()
+    }
+
+    /// The ops that the ring had lost and that consumers handed back, as it was opened.
+    ///
+    /// Every op up to [`appended`](Self::appended) is in the history. Any that the application
+    /// appended after those, before the power failed, reached no running consumer and are gone.
+    pub fn handed_back(&self) -> Option<RangeInclusive<Seq>> {
+        self.handed_back.clone()
+    }
+
+    /// The largest payload that fits: [`MAX_RECORD`](crate::MAX_RECORD), or less in a small ring.
+    pub fn max_payload(&self) -> usize {
+        self.writer.max_body()
+    }
+
+    /// Waits until op `seq` has got so far at every consumer for which ops are kept, and there is one.
+    ///
+    /// [`Duration::MAX`] never runs out, and [`Duration::ZERO`] only asks.
+    ///
+    /// # Errors
+    /// If the time runs out, the producer stops, or a consumer halts short of `seq`.
+    pub fn wait(&self, seq: Seq, until: Until, timeout: Duration) -> Result<(), WaitError> {
+        wait::wait(&self.writer, None, seq, until, timeout)
+    }
+
+    /// As [`wait`](Self::wait), but for these consumers only, whether or not they have come yet.
+    ///
+    /// # Errors
+    /// As for `wait`.
+    pub fn wait_for(
+        &self,
+        consumers: &[&str],
+        seq: Seq,
+        until: Until,
+        timeout: Duration,
+    ) -> Result<(), WaitError> {
+        wait::wait(&self.writer, Some(consumers), seq, until, timeout)
+    }
+
+    /// Stores a note of where the application's input stands after the ops so far, in place of the last.
+    ///
+    /// It waits until those ops and the note are synced, so a ring never opens with a bookmark that is
+    /// ahead of its ops. A relay's copy has no bookmark.
+    ///
+    /// # Errors
+    /// If there are more than [`Bookmark::MAX_LEN`] bytes, the producer has stopped, or this thread may not wait.
+    pub fn store_bookmark(&mut self, bytes: &[u8]) -> Result<(), AppendError> {
+        Oversize::check("bookmark", bytes.len(), Bookmark::MAX_LEN)?;
+        wait::store_bookmark(&self.writer, bytes).map_err(|error| match error {
+            WaitError::Stopped(stopped) => stopped.into(),
+            _ => AppendError::WouldBlock,
+        })
+    }
+
+    /// The last bookmark that was stored, in this opening or an earlier one.
+    pub fn bookmark(&self) -> Option<Bookmark> {
+        self.log().lock().bookmark.clone()
+    }
+
+    /// Says why the application is not appending what it should, for the node's
+    /// [status](crate::status::ProducerStatus::input_stall), or with `None` that all is well again.
+    pub fn set_input_stall(&self, reason: Option<&str>) {
+        self.log().lock().input_stall = reason.map(|text| text.replace(char::is_control, " "));
+    }
+
+    /// The epoch of this opening. With a seq, it names an op in every history.
+    pub fn epoch(&self) -> Epoch {
+        self.writer.position().epoch
+    }
+
+    /// The consumers for which ops are kept, by name.
+    pub fn consumers(&self) -> Vec<Registered> {
+        self.log().lock().registry.describe(self.appended())
+    }
+
+    /// Stops keeping ops for a consumer, and returns whether it was registered.
+    ///
+    /// One that is subscribed goes on for as long as it keeps up. One that subscribes again is
+    /// registered anew. Either halts at a gap if its ops are gone.
+    pub fn forget(&self, consumer: &str) -> bool {
+        self.log().forget(consumer)
+    }
+
+    /// Syncs the ring, takes the producer off its node, and lets go of the ring's directory.
+    ///
+    /// It waits for no consumer: what they lack is delivered when the ring is next opened. Inside
+    /// a handler or a task, the directory is let go only at the loop's next step.
+    ///
+    /// # Errors
+    /// If the ring could not be synced, or the producer had been superseded.
+    pub fn close(self) -> Result<(), Stopped> {
+        self.context.logs().remove(self.log());
+        self.context.await_loop();
+        match self.log().stopped() {
+            None | Some(Stopped::Closed) => Ok(()),
+            Some(failure) => Err(failure),
+        }
+    }
+}
+
+#[cold]
+fn overrun(what: &'static str) -> AppendError {
+    AppendError::Encode(io::Error::other(what))
+}
+
+impl fmt::Debug for Producer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Producer")
+            .field("name", &self.name())
+            .field("appended", &self.appended())
+            .finish_non_exhaustive()
+    }
+}

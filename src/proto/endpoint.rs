@@ -1,0 +1,500 @@
+//! One node's end of all its links: hands each frame to the part that it is for, and collects what to send.
+
+use std::io::IoSlice;
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::access::{AccessRules, Action, Authorise};
+use super::batch::CheckedBatch;
+use super::channel::{ChannelId, ChannelPort, Channels};
+use super::connection::{Arrival, Change, Connections, Identity, Phase};
+use super::handback::Recalls;
+use super::output::{Output, Outputs};
+use super::peer::{ConnectionId, Origin, Peer, StreamId};
+use super::publisher::{LogId, PeerTrust, Publisher};
+use super::subscriber::{ConsumerId, ConsumerPort, Subscriber};
+use super::turn::Turn;
+use crate::base::buffer::{BufferPool, Chunk};
+use crate::base::time::{Now, earlier};
+use crate::error::LinkError;
+use crate::log::{Log, Recall, Role};
+use crate::wire::{Ending, Field, FrameHeader, FrameKind, Halt, Message, Name, RefusalKind};
+
+/// Says whether the transport vouches for a peer's name, as a certificate does, or why not.
+pub(crate) type VerifyName<'a> = &'a dyn Fn(&Name) -> Result<(), String>;
+
+pub(crate) struct Endpoint {
+    connections: Connections,
+    publisher: Publisher,
+    subscriber: Subscriber,
+    recalls: Recalls,
+    channels: Channels,
+    access: AccessRules,
+    buffers: Arc<BufferPool>,
+    /// Each link says goodbye once it has sent what it can.
+    is_leaving: bool,
+    outputs: Outputs,
+}
+
+impl Endpoint {
+    pub fn new(identity: Identity, authorise: Option<Authorise>, now: Instant) -> Self {
+        let access = AccessRules::new(identity.node.clone(), authorise);
+        let mut endpoint = Self {
+            connections: Connections::new(identity, now),
+            publisher: Publisher::default(),
+            subscriber: Subscriber::default(),
+            recalls: Recalls::default(),
+            channels: Channels::new(access.clone()),
+            access,
+            buffers: Arc::default(),
+            is_leaving: false,
+            outputs: Outputs::default(),
+        };
+        endpoint.apply_changes(now);
+        endpoint
+    }
+
+    pub fn connections(&self) -> &Connections {
+        &self.connections
+    }
+
+    /// Opens, ends or probes connections, and lets the rest of the protocol act on that.
+    pub fn change_connections<T>(
+        &mut self,
+        now: Instant,
+        change: impl FnOnce(&mut Connections) -> T,
+    ) -> T {
+        let result = change(&mut self.connections);
+        self.apply_changes(now);
+        result
+    }
+
+    fn apply_changes(&mut self, now: Instant) {
+        while let Some(change) = self.connections.poll_change() {
+            let output = match change {
+                Change::Up(id) => {
+                    self.publisher.handle_link_up(id, &mut self.connections);
+                    self.channels.handle_link_up(id, &mut self.connections);
+                    let Some((origin, peer)) = self.describe(id) else { continue };
+                    self.recalls.handle_link_up(id, &mut self.connections);
+                    Output::LinkUp { id, origin, peer }
+                }
+                Change::Down { id, origin, peer, error } => {
+                    self.publisher.handle_link_down(id, &error);
+                    self.channels.handle_link_down(id);
+                    self.subscriber.handle_link_down(id, &error, &mut (&mut self.connections, now));
+                    let Some(peer) = peer else { continue };
+                    Output::LinkDown { id, origin, peer, error }
+                }
+                Change::Failed { id, origin, address, error } => {
+                    Output::LinkFailed { id, origin, address, error }
+                }
+                Change::Silent(id) => Output::Silent(id),
+                Change::Removed(id) => Output::Close(id),
+            };
+            self.outputs.push(output);
+        }
+    }
+
+    /// `None` unless it is a link with another node, and is up.
+    fn describe(&self, id: ConnectionId) -> Option<(Origin, Peer)> {
+        let connection = self.connections.get(id)?;
+        let peer = Peer {
+            name: connection.remote_peer()?.to_string(),
+            address: connection.address.clone(),
+            round_trip: connection.liveness.round_trip(),
+            clock_offset_us: connection.liveness.clock_offset_us(),
+            unpaired_channels: self.channels.unpaired(id),
+        };
+        Some((connection.origin, peer))
+    }
+
+    pub fn poll_output(&mut self) -> Option<Output> {
+        self.outputs.pop().or_else(|| {
+            self.publisher.poll_event().or_else(|| self.subscriber.poll_event()).map(Output::Event)
+        })
+    }
+
+    pub fn poll_timeout(&self) -> Option<Instant> {
+        let subscriptions = earlier(self.publisher.poll_timeout(), self.subscriber.poll_timeout());
+        earlier(self.connections.poll_timeout(), subscriptions)
+    }
+
+    pub fn handle_timeout(&mut self, now: Now) {
+        self.change_connections(now.instant, |connections| connections.handle_timeout(now));
+        self.publisher.handle_timeout(&mut self.connections, now.instant);
+        self.subscriber.handle_timeout(&mut (&mut self.connections, now.instant));
+    }
+
+    /// Call [`Self::handle_log_ready`] once at first, and whenever the log notifies the loop.
+    pub fn add_log(&mut self, log: Arc<Log>, now: Instant) -> LogId {
+        let producer = log.producer().clone();
+        if log.role() != Role::Copy {
+            self.subscriber.add_origin(&producer, now);
+        }
+        let id = self.publisher.add(log, &mut self.connections);
+        self.publisher
+            .observe(&producer, self.subscriber.latest_offer(&producer, &self.connections));
+        id
+    }
+
+    pub fn remove_log(&mut self, producer: &Name) {
+        self.subscriber.remove_origin(producer);
+        self.publisher.remove(producer, &mut self.connections);
+    }
+
+    pub fn add_damaged_log(&mut self, producer: Name, halt: Halt) {
+        self.publisher.add_damaged(producer, halt, &mut self.connections);
+    }
+
+    /// Returns whether more than the log's head has changed.
+    pub fn handle_log_ready(&mut self, id: LogId) -> bool {
+        self.publisher.handle_log_ready(id, &mut self.connections)
+    }
+
+    pub fn begin_recall(&mut self, recall: Arc<Recall>) {
+        recall.observe(self.subscriber.latest_offer(recall.producer(), &self.connections));
+        self.recalls.add(recall, &mut self.connections);
+    }
+
+    pub fn end_recall(&mut self, recall: &Arc<Recall>) {
+        self.recalls.remove(recall, &mut self.connections);
+    }
+
+    /// Call [`Self::handle_consumer_ready`] once at first, and whenever the consumer notifies the loop.
+    pub fn add_consumer(&mut self, port: Arc<dyn ConsumerPort>, now: Instant) -> ConsumerId {
+        self.subscriber.add(port, &self.publisher, &mut (&mut self.connections, now))
+    }
+
+    /// Returns whether the consumer had anything urgent to say.
+    pub fn handle_consumer_ready(&mut self, id: ConsumerId, now: Instant) -> bool {
+        self.subscriber.handle_consumer_ready(id, &mut (&mut self.connections, now))
+    }
+
+    pub fn stop_consumers(&self) {
+        self.subscriber.stop_all();
+    }
+
+    pub fn has_consumers(&self) -> bool {
+        !self.subscriber.is_empty()
+    }
+
+    pub fn add_channel(&mut self, port: Arc<dyn ChannelPort>) -> ChannelId {
+        self.channels.add(port, &mut self.connections)
+    }
+
+    pub fn remove_channel(&mut self, port: &Arc<dyn ChannelPort>) {
+        self.channels.remove(port, &mut self.connections);
+    }
+
+    pub fn handle_channel_ready(&mut self, id: ChannelId) {
+        self.channels.handle_channel_ready(id, &mut self.connections);
+    }
+
+    /// Ends a link unless its peer may still be linked with.
+    pub fn recheck_peer(&mut self, id: ConnectionId, verify: VerifyName<'_>, now: Instant) {
+        if let Some(peer) = self.connections.remote_peer(id).cloned()
+            && let Err(reason) = self.check_link(&peer, verify)
+        {
+            self.change_connections(now, |connections| connections.say_goodbye(id, reason, now));
+        }
+    }
+
+    fn check_link(&mut self, peer: &Name, verify: VerifyName<'_>) -> Result<(), String> {
+        verify(peer)?;
+        let verdict = self.access.check(Some(peer), Action::Link);
+        verdict.inspect_err(|_| self.outputs.push(Output::LinkDenied))
+    }
+
+    /// Drops unfinished handshakes, and has every other link say goodbye once it has sent what it can.
+    pub fn leave(&mut self, now: Instant) {
+        self.is_leaving = true;
+        self.change_connections(now, Connections::prepare_to_leave);
+    }
+
+    /// Where the next bytes of a connection go, unless it has ended.
+    pub fn receive_buffer(&mut self, id: ConnectionId) -> Option<&mut [u8]> {
+        Some(self.connections.get_mut(id)?.decoder.space(&self.buffers))
+    }
+
+    /// Handles `len` bytes that have been put in the receive buffer. Bad bytes end the link.
+    pub fn handle_received(
+        &mut self,
+        id: ConnectionId,
+        len: usize,
+        verify: VerifyName<'_>,
+        now: Now,
+    ) {
+        if let Err(error) = self.decode(id, len, verify, now) {
+            self.change_connections(now.instant, |connections| connections.close(id, error));
+        }
+    }
+
+    fn decode(
+        &mut self,
+        id: ConnectionId,
+        len: usize,
+        verify: VerifyName<'_>,
+        now: Now,
+    ) -> Result<(), LinkError> {
+        let Some(connection) = self.connections.get_mut(id) else { return Ok(()) };
+        if len > 0 {
+            connection.liveness.handle_bytes(now.instant);
+            connection.decoder.advance(len);
+        }
+        while let Some(connection) = self.connections.get_mut(id) {
+            match connection.decoder.next()? {
+                None => {
+                    connection.decoder.release_buffer();
+                    return connection.check_backlog();
+                }
+                Some(Arrival::Header(header)) => {
+                    let kind = connection.check_header(&header)?;
+                    if !self.wants_body(id, kind, &header)? {
+                        self.connections
+                            .get_mut(id)
+                            .into_iter()
+                            .for_each(|it| it.decoder.skip_body());
+                    }
+                }
+                Some(Arrival::Body(..)) if matches!(connection.phase, Phase::Closing(_)) => {}
+                Some(Arrival::Body(header, body)) => {
+                    self.handle_frame(id, &header, body, verify, now)?
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether a frame is worth the memory for its body.
+    fn wants_body(
+        &mut self,
+        id: ConnectionId,
+        kind: Option<FrameKind>,
+        header: &FrameHeader,
+    ) -> Result<bool, LinkError> {
+        let stream = StreamId { connection: id, number: header.stream() };
+        match kind {
+            None => Ok(false),
+            Some(FrameKind::Control) => Ok(true),
+            Some(FrameKind::Batch) => self.subscriber.wants_batch(stream, header),
+            Some(FrameKind::Channel) => self.channels.wants_frame(id, header),
+            Some(FrameKind::Returned) => {
+                CheckedBatch::check_len(header)?;
+                let Some(producer) = self.recalls.producer(stream.number) else { return Ok(false) };
+                let verdict = self
+                    .access
+                    .check(self.connections.remote_peer(id), Action::HandBack { producer });
+                Ok(verdict
+                    .map_err(|reason| self.outputs.deny(id, reason, &mut self.connections))
+                    .is_ok())
+            }
+        }
+    }
+
+    fn handle_frame(
+        &mut self,
+        id: ConnectionId,
+        header: &FrameHeader,
+        body: Chunk,
+        verify: VerifyName<'_>,
+        now: Now,
+    ) -> Result<(), LinkError> {
+        let stream = StreamId { connection: id, number: header.stream() };
+        match header.kind() {
+            Some(FrameKind::Batch) => {
+                self.subscriber.handle_batch(stream, header, body, now.instant)
+            }
+            Some(FrameKind::Returned) => self.recalls.handle_batch(header, body),
+            _ if !header.covers(&body) => Err(LinkError::Corrupt("a message")),
+            Some(FrameKind::Channel) => self.channels.handle_frame(id, header, &body),
+            Some(FrameKind::Control) | None => {
+                let malformed = |_| LinkError::Violation("it sent a malformed message");
+                let message = Message::take(&mut &*body).map_err(malformed)?;
+                match self.connections.get(id).and_then(|connection| connection.peer()) {
+                    Some(_) => self.handle_message(id, message, now),
+                    None => self.handle_first_message(id, message, verify, now),
+                }
+            }
+        }
+    }
+
+    fn handle_first_message(
+        &mut self,
+        id: ConnectionId,
+        message: Message,
+        verify: VerifyName<'_>,
+        now: Now,
+    ) -> Result<(), LinkError> {
+        let hello = match message {
+            Message::Hello { hello } => hello,
+            Message::Goodbye { reason } => return Err(LinkError::ByPeer(reason)),
+            _ => return Err(LinkError::Violation("it did not begin with a hello")),
+        };
+        let verdict = self.check_link(&hello.node, verify);
+        self.change_connections(now.instant, |connections| match verdict {
+            Ok(()) => connections.handle_hello(id, hello, now),
+            Err(reason) => connections.say_goodbye(id, reason, now.instant),
+        });
+        Ok(())
+    }
+
+    fn handle_message(
+        &mut self,
+        id: ConnectionId,
+        mut message: Message,
+        now: Now,
+    ) -> Result<(), LinkError> {
+        let peer = self.connections.remote_peer(id);
+        if let Err(reason) =
+            self.access.screen(peer, &mut message, |stream| self.recalls.producer(stream))
+        {
+            self.deny_message(id, &message, reason);
+            return Ok(());
+        }
+        let Self { connections, publisher, subscriber, recalls, channels, access, .. } = self;
+        let on = |number| StreamId { connection: id, number };
+        let io = &mut (connections, now.instant);
+        match message {
+            Message::Hello { .. } => return Err(LinkError::Violation("it said hello twice")),
+            Message::Goodbye { reason } => return Err(LinkError::ByPeer(reason)),
+            Message::Heartbeat { heartbeat } => {
+                io.0.handle_heartbeat(id, heartbeat, now);
+                if let Some((_, peer)) = self.describe(id) {
+                    self.outputs.push(Output::PeerUpdated { id, peer });
+                }
+            }
+            Message::Denied { reason } => _ = self.outputs.report_denial(id, reason, io.0),
+
+            Message::Subscribe { stream, subscribe } => {
+                let hand_back = Action::HandBack { producer: &subscribe.producer };
+                let trust =
+                    match io.0.remote_peer(id).map(|peer| access.check(Some(peer), hand_back)) {
+                        None => PeerTrust::Local,
+                        Some(Ok(())) => PeerTrust::MayHandBack,
+                        Some(Err(reason)) => PeerTrust::Denied(reason),
+                    };
+                let rival = publisher.handle_subscribe(on(stream), subscribe, trust, io.0, io.1)?;
+                rival.into_iter().for_each(|rival| io.0.probe(rival, now));
+            }
+            Message::Unsubscribe { stream, halt } => publisher.handle_unsubscribe(on(stream), halt),
+            Message::Report { stream, report } => {
+                publisher.handle_report(on(stream), report, io.0)?
+            }
+            Message::Halted { consumer, halt } => publisher.handle_halted(&consumer, halt),
+
+            Message::Offer { producer, offer } => {
+                // The node's own offer may be of a ring that it has closed since.
+                if !io.0.is_local(id) {
+                    publisher.observe(&producer, offer.latest);
+                    recalls.observe(&producer, offer.latest);
+                }
+                subscriber.handle_offer(id, &producer, offer, io)?;
+            }
+            Message::Withdraw { producer } => subscriber.handle_withdraw(id, &producer, io),
+            Message::End { stream, ending } => subscriber.handle_end(on(stream), ending, io),
+            Message::Ask { stream, asked } => subscriber.handle_ask(on(stream), asked, io.1),
+            Message::Ahead { stream } => subscriber.handle_ahead(on(stream), io),
+            Message::Synced { stream, mark } => subscriber.handle_synced(on(stream), mark, io),
+            Message::Roster { stream, changes, is_last } => {
+                subscriber.handle_roster(on(stream), changes, is_last, io.1)?;
+            }
+
+            Message::Recall { stream, producer, position } => {
+                subscriber.handle_recall(on(stream), producer, position, publisher, io)?;
+            }
+            Message::Recalled { stream } => subscriber.handle_recalled(on(stream)),
+            Message::Returned { stream, consumer, position } => {
+                recalls.handle_returned(stream, &consumer, position);
+            }
+
+            Message::Open { stream, channel, credit } => {
+                channels.handle_open(id, stream, channel, credit, io.0)?;
+            }
+            Message::Grant { stream, credit } => channels.handle_grant(id, stream, credit, io.0),
+            Message::Close { stream } => channels.handle_close(id, stream, io.0),
+        }
+        Ok(())
+    }
+
+    /// A subscription is answered as any refused one is, so that its consumer keeps asking.
+    fn deny_message(&mut self, id: ConnectionId, message: &Message, reason: String) {
+        let &Message::Subscribe { stream, ref subscribe } = message else {
+            return self.outputs.deny(id, reason, &mut self.connections);
+        };
+        self.publisher.note_denied(subscribe, &reason);
+        let ending = Ending::refused(RefusalKind::Denied, &reason);
+        self.connections.send(id, &Message::End { stream, ending });
+        self.outputs.report_denial(id, reason, &mut self.connections);
+    }
+
+    /// The next connection that has something to send. Call [`Self::begin_turn`] if its socket is
+    /// writable. If not, request another turn once it is.
+    pub fn poll_transmit(&mut self) -> Option<ConnectionId> {
+        self.connections.next_turn()
+    }
+
+    pub fn request_turn(&mut self, id: ConnectionId) {
+        self.connections.request_turn(id);
+    }
+
+    pub fn begin_turn(&mut self, id: ConnectionId) -> Turn {
+        let Some(connection) = self.connections.get_mut(id) else { return Turn::ControlOnly };
+        Turn::begin(id, connection, &mut self.publisher, &mut self.channels)
+    }
+
+    /// Points `slices` at what is to be written next. Records are not copied: they lie in the log.
+    pub fn unsent<'a, 's>(
+        &'a self,
+        id: ConnectionId,
+        slices: &'s mut [IoSlice<'a>],
+    ) -> &'s [IoSlice<'a>] {
+        self.connections.get(id).map_or(&[], |connection| connection.encoder.gather(slices))
+    }
+
+    pub fn handle_sent(&mut self, id: ConnectionId, len: usize) {
+        self.connections
+            .get_mut(id)
+            .into_iter()
+            .for_each(|connection| connection.encoder.advance(len));
+    }
+
+    /// Call once nothing is unsent.
+    pub fn end_turn(&mut self, id: ConnectionId, turn: Turn, now: Instant) {
+        let Some(connection) = self.connections.get(id) else { return };
+        let is_leaving = self.is_leaving && !connection.origin.is_local();
+        let has_more =
+            turn == Turn::Resumed || self.publisher.has_turns(id) || self.channels.is_held_back(id);
+        match connection.phase {
+            Phase::Closing(_) => self.outputs.push(Output::Finish(id)),
+            Phase::Up(_) if is_leaving && !has_more && turn == Turn::ControlOnly => {
+                let farewell = self.connections.identity().farewell();
+                self.change_connections(now, |connections| {
+                    connections.say_goodbye(id, farewell, now)
+                });
+            }
+            Phase::Up(_) if is_leaving || has_more => self.connections.request_turn(id),
+            Phase::Handshake | Phase::Up(_) => {}
+        }
+    }
+
+    /// Gives each end of the node's link with itself a turn, if it wants one. Returns whether either did.
+    pub fn run_local_link(&mut self, now: Now) -> bool {
+        let ([holder, consumer], mut has_run) = (self.connections.local(), false);
+        for (from, to) in [(consumer, holder), (holder, consumer)] {
+            if self.connections.take_local_turn(from) {
+                has_run = true;
+                let turn = self.begin_turn(from);
+                while let len @ 1.. = self.connections.copy_locally(from, to, &self.buffers) {
+                    if let Err(error) = self.decode(to, len, &|_| Ok(()), now) {
+                        self.change_connections(now.instant, |it| {
+                            it.reset_local(&error, now.instant)
+                        });
+                    }
+                }
+                self.end_turn(from, turn, now.instant);
+            }
+        }
+        has_run
+    }
+}

@@ -1,0 +1,134 @@
+//! Waits for a loop's sockets, timers and doorbell with mio, and steps it.
+
+use std::io;
+use std::time::{Duration, Instant};
+
+use mio::Token;
+
+use super::event_loop::EventLoop;
+use super::idle::{Idle, Idler};
+use super::sys::Alarm;
+use crate::base::doorbell::Doorbell;
+use crate::base::fault::{Failure, guarded};
+use crate::base::time::{Now, earlier};
+use crate::event::Event;
+use crate::transport::{LISTENER, Readiness, connection_of};
+
+const WAKER: Token = Token(LISTENER.0 - 1);
+const ALARM: Token = Token(LISTENER.0 - 2);
+
+/// A poll, and the doorbell that ends a wait on it.
+pub(crate) fn new_poll() -> io::Result<(mio::Poll, Doorbell)> {
+    let poll = mio::Poll::new()?;
+    let waker = mio::Waker::new(poll.registry(), WAKER)?;
+    Ok((poll, Doorbell::new(move || waker.wake().expect("an eventfd can be written"))))
+}
+
+/// Dropping it closes the node's logs, consumers and channels, without waiting for any peer.
+pub(crate) struct Poller {
+    event_loop: EventLoop,
+    poll: mio::Poll,
+    events: mio::Events,
+    alarm: Alarm,
+    idler: Idler,
+}
+
+impl Poller {
+    pub fn new(event_loop: EventLoop, poll: mio::Poll, idle: Idle) -> io::Result<Self> {
+        let alarm = Alarm::new(poll.registry(), ALARM)?;
+        Ok(Self {
+            event_loop,
+            poll,
+            events: mio::Events::with_capacity(1024),
+            alarm,
+            idler: Idler::new(idle),
+        })
+    }
+
+    pub fn handle_commands(&mut self) {
+        while self.event_loop.handle_commands(Now::read()) {}
+    }
+
+    /// Does what is waiting, and unless that has changed anything, waits up to `timeout` for more.
+    pub fn poll(&mut self, mut timeout: Duration) -> io::Result<()> {
+        let now = Now::read();
+        if self.event_loop.has_work() && self.event_loop.step(now) {
+            timeout = Duration::ZERO;
+        }
+        self.turn(now.instant, now.instant.checked_add(timeout)).map(drop)
+    }
+
+    pub fn shut_down(&mut self) {
+        self.event_loop.shut_down(Now::read());
+    }
+
+    /// Runs until the node has shut down. If the loop fails first, the application is told.
+    pub fn run(&mut self) {
+        let outcome = guarded(|| {
+            let mut now = Instant::now();
+            while !self.event_loop.is_over() {
+                now = self.turn(now, None)?;
+            }
+            Ok(())
+        });
+        outcome.unwrap_or_else(|failure| self.report(failure));
+    }
+
+    fn report(&self, failure: Failure) {
+        let event = Event::Panicked { what: "the node's loop".into(), failure };
+        self.event_loop.state().context.events().emit(event);
+    }
+
+    /// Waits and then steps. `now` may be a little old. Returns the time of the step.
+    fn turn(&mut self, now: Instant, limit: Option<Instant>) -> io::Result<Instant> {
+        match self.wait(now, limit) {
+            Err(error) if error.kind() != io::ErrorKind::Interrupted => return Err(error),
+            _ => {}
+        }
+        for event in &self.events {
+            match event.token() {
+                WAKER => {}
+                ALARM => self.alarm.has_rung(),
+                LISTENER => self.event_loop.handle_caller(),
+                token => {
+                    let readiness = Readiness {
+                        readable: event.is_readable(),
+                        writable: event.is_writable(),
+                        hung_up: event.is_read_closed() || event.is_error(),
+                    };
+                    self.event_loop.handle_readiness(connection_of(token), readiness);
+                }
+            }
+        }
+        let now = Now::read();
+        self.event_loop.step(now);
+        Ok(now.instant)
+    }
+
+    fn wait(&mut self, now: Instant, limit: Option<Instant>) -> io::Result<()> {
+        let Self { event_loop, poll, events, alarm, idler } = self;
+        if limit.is_some_and(|limit| now >= limit) || event_loop.has_work() {
+            return poll.poll(events, Some(Duration::ZERO));
+        }
+        let deadline = earlier(limit, event_loop.poll_timeout());
+        if deadline.is_some_and(|deadline| now >= deadline) {
+            return poll.poll(events, Some(Duration::ZERO));
+        }
+        let is_time_to_sleep = idler.spin(deadline, || {
+            poll.poll(events, Some(Duration::ZERO))?;
+            Ok(!events.is_empty() || event_loop.has_work())
+        })?;
+        if !is_time_to_sleep {
+            return Ok(());
+        }
+        deadline.map_or(Ok(()), |deadline| alarm.ring_by(deadline))?;
+        let bell = event_loop.state().context.bell();
+        bell.park(|| poll.poll(events, event_loop.has_work().then_some(Duration::ZERO)))
+    }
+}
+
+impl Drop for Poller {
+    fn drop(&mut self) {
+        self.event_loop.state().close();
+    }
+}

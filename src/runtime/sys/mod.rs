@@ -1,0 +1,5 @@
+//! What the runtime needs of one operating system in particular.
+
+mod alarm;
+
+pub(super) use alarm::Alarm;
