@@ -173,3 +173,25 @@ fn a_consumer_and_a_relay_may_opt_to_follow_each_new_history_of_a_ring_in_memory
         life.close().unwrap();
     }
 }
+
+#[test]
+fn ops_of_a_losing_branch_that_are_not_committed_yet_are_dropped_and_cause_no_halt() {
+    let ((near, far), store, dir) = (linked(), Store::default(), tempfile::tempdir().unwrap());
+    let open =
+        |dir: &tempfile::TempDir| near.producer("p", Ring::open(dir, 64 * KIB).unwrap()).unwrap();
+    let (consumer, mut producer) = (far.consumer("c").run(store.clone()).unwrap(), open(&dir));
+    consumer.wait("p", append(&mut producer, 3), LONG).unwrap();
+    consumer.pause("for the test");
+    let backup = copy(dir.path());
+    producer.append("lost").unwrap();
+    let received = || consumer.producers()[0].progress.received.seq;
+    eventually(|| received() == Seq(4));
+    producer.close().unwrap();
+
+    let mut producer = open(&backup);
+    append(&mut producer, 2);
+    eventually(|| received() == Seq(5));
+    consumer.resume();
+    consumer.wait("p", Seq(5), LONG).unwrap();
+    store.assert_holds("p", 5);
+}

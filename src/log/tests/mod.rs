@@ -15,9 +15,9 @@ use super::header::{Header, RECORDS_AT};
 use super::registry::Registry;
 use super::*;
 use crate::base::manual_executor::ManualExecutor;
-use crate::wire::record::Kind;
-use crate::wire::tests::{at, seeded};
-use crate::wire::{Name, Seq};
+use crate::wire::record::{Kind, Records, put_opening};
+use crate::wire::tests::{at, record_of, seeded};
+use crate::wire::{Name, Opening, Position, Progress, Seq};
 
 #[derive(Clone, Debug)]
 enum Step {
@@ -211,4 +211,44 @@ fn a_syncer_that_panics_stops_its_log() {
     executor.step(Instant::now(), |_| true);
     let stopped = writer.log().take_changes().unwrap().stopped.unwrap();
     assert!(stopped.to_string().contains("the driver has a bug"), "{stopped}");
+}
+
+#[test]
+fn unsynced_ops_follow_on_only_from_a_position_that_is_synced() {
+    let mut rig = Rig::new(Cursor::default());
+    rig.reader.allow_unsynced();
+    rig.drain();
+    assert!(rig.append(10) && rig.deliver(CAPACITY));
+    let mut again = LogReader::new(rig.writer.log().clone(), consumer());
+    again
+        .register(Progress::at(rig.writer.position()), Default::default(), Default::default())
+        .unwrap();
+    again.allow_unsynced();
+    assert!(again.is_registration_stored() && !again.may_begin());
+    rig.sync();
+    assert!(again.may_begin());
+}
+
+#[test]
+fn nothing_leaves_early_until_the_epoch_record_is_synced() {
+    let (writer, mut syncer) = open(&Volume::new(CAPACITY, Cursor::default())).unwrap();
+    let mut reader = LogReader::new(writer.log().clone(), consumer());
+    reader.register(Progress::default(), Default::default(), Default::default()).unwrap();
+    reader.allow_unsynced();
+    assert!(!reader.has_more());
+    syncer.flush(Instant::now()).unwrap();
+    assert!(reader.has_more());
+}
+
+#[test]
+fn only_ops_that_follow_the_head_in_its_epoch_are_taken_back() {
+    let rig = Rig::new(Cursor::default());
+    let (head, mut ring) = (rig.writer.position(), rig.volume.copy().open(None).unwrap());
+    let (after_hole, mut opening) = (Position { seq: Seq(1), ..head }, Vec::new());
+    put_opening(&mut opening, Opening { epoch: head.epoch.next(0), parent: head }, 0);
+    ring.store_mut().take_back(Records::new(&opening, head));
+    ring.store_mut().take_back(Records::new(&record_of(Kind::Plain, b"2", after_hole), after_hole));
+    assert_eq!(ring.store().head(), head);
+    ring.store_mut().take_back(Records::new(&record_of(Kind::Plain, b"1", head), head));
+    assert_eq!(ring.store().head(), after_hole);
 }
