@@ -378,8 +378,8 @@ impl Endpoint {
                 rival.into_iter().for_each(|rival| io.0.probe(rival, now));
             }
             Message::Unsubscribe { stream, halt } => publisher.handle_unsubscribe(on(stream), halt),
-            Message::Report { stream, report } => {
-                publisher.handle_report(on(stream), report, io.0)?
+            Message::Report { stream, report, obstacle } => {
+                publisher.handle_report(on(stream), report.with(obstacle), io.0)?
             }
             Message::Halted { consumer, halt } => publisher.handle_halted(&consumer, halt),
 

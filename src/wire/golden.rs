@@ -125,6 +125,6 @@ fn the_messages_of_a_link_are_frozen() {
     let slow = [DeadConsumer, DeadLink, SlowLink, SlowSink, FailingOp, FailingSink];
     let held = [MissingDependency, Paused, Unreleased, StallCause::Halted, Refused];
     let stalls = slow.into_iter().chain(held).map(|cause| Stall::new(cause, "why"));
-    messages.extend(stalls.map(|stall| Report { stream, report: report(Some(stall)) }));
+    messages.extend(stalls.map(|stall| report(Some(stall)).into_message(stream)));
     assert_frozen("link", messages);
 }

@@ -5,8 +5,8 @@
 use std::collections::BTreeMap;
 
 use super::{
-    Halt, Name, Opening, Position, Progress, Refusal, RefusalKind, Retention, Seq, Stall, Terms,
-    fields, tagged,
+    Halt, Name, Opening, Position, Progress, Refusal, RefusalKind, ReportedObstacle, Retention,
+    Seq, Stall, Terms, fields, tagged,
 };
 
 /// The body of a control frame.
@@ -48,9 +48,11 @@ pub(crate) enum Message {
         stream: u32,
         ending: Ending,
     },
+    /// The obstacle is that of the report's stall. It comes last, where an earlier release ignores it.
     Report {
         stream: u32,
         report: Report,
+        obstacle: ReportedObstacle,
     },
     /// The holder is waiting for reports.
     Ask {
@@ -121,7 +123,7 @@ tagged!(Message {
     6 => Subscribe { stream, subscribe },
     7 => Unsubscribe { stream, halt },
     8 => End { stream, ending },
-    9 => Report { stream, report },
+    9 => Report { stream, report, obstacle },
     10 => Ask { stream, asked },
     11 => Open { stream, channel, credit },
     12 => Grant { stream, credit },
@@ -215,6 +217,19 @@ pub(crate) struct Report {
     pub stall: Option<Stall>,
 }
 fields!(Report { progress, credit, stall });
+
+impl Report {
+    pub fn into_message(self, stream: u32) -> Message {
+        let obstacle =
+            ReportedObstacle(self.stall.as_ref().and_then(|stall| stall.obstacle.clone()));
+        Message::Report { stream, report: self, obstacle }
+    }
+
+    /// Gives its stall the obstacle that was sent after it.
+    pub fn with(self, ReportedObstacle(obstacle): ReportedObstacle) -> Self {
+        Self { stall: self.stall.map(|stall| Stall { obstacle, ..stall }), ..self }
+    }
+}
 
 /// Why a holder does not serve a subscription.
 #[derive(Clone, Debug, PartialEq, Eq)]

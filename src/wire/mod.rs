@@ -49,6 +49,7 @@ pub use position::{Epoch, Position, Progress, Seq};
 pub use record::MAX_RECORD;
 pub(crate) use refusal::Refusal;
 pub use refusal::RefusalKind;
+pub(crate) use stall::ReportedObstacle;
 pub use stall::{Obstacle, Stall, StallCause};
 pub use terms::{Retention, Start};
 pub(crate) use terms::{Terms, micros, wall_us};

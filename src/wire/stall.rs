@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{Field, Halt, Malformed, Seq, tagged};
+use super::{Field, Halt, Malformed, Name, Seq, tagged, take_added};
 
 /// Why a consumer is not getting on.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -17,7 +17,7 @@ pub struct Stall {
     pub cause: StallCause,
     /// The particulars and the way out, for people.
     pub detail: String,
-    /// The particulars for a program that acts on them. They stay in the node that found them.
+    /// The particulars for a program that acts on them. They are not serialised.
     #[cfg_attr(feature = "serde", serde(skip))]
     pub obstacle: Option<Obstacle>,
 }
@@ -78,6 +78,32 @@ impl Field for Stall {
 
     fn take(input: &mut &[u8]) -> Result<Self, Malformed> {
         Ok(Self::new(StallCause::take(input)?, String::take(input)?))
+    }
+}
+
+/// An obstacle at the end of a report. A halt is not among them, as that ends the subscription.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct ReportedObstacle(pub Option<Obstacle>);
+
+impl Field for ReportedObstacle {
+    fn put(&self, out: &mut Vec<u8>) {
+        match &self.0 {
+            None | Some(Obstacle::Halt(_)) => {}
+            Some(Obstacle::FailingRecord(last)) => (1u8, *last).put(out),
+            Some(Obstacle::Dependency(producer)) => {
+                Name::new(producer).into_iter().for_each(|name| (2u8, name).put(out))
+            }
+            Some(Obstacle::MaybeForgotten) => 3u8.put(out),
+        }
+    }
+
+    fn take(input: &mut &[u8]) -> Result<Self, Malformed> {
+        Ok(Self(match take_added(input)? {
+            1u8 => Some(Obstacle::FailingRecord(Seq::take(input)?)),
+            2 => Some(Obstacle::Dependency(Name::take(input)?.to_string())),
+            3 => Some(Obstacle::MaybeForgotten),
+            _ => None,
+        }))
     }
 }
 

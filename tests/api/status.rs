@@ -69,7 +69,8 @@ fn just_the_record_that_fails_can_be_skipped_whether_it_is_retried_or_halted_at(
             })
         };
         eventually(|| near.status().producers[0].consumers.iter().any(is_named));
-        let obstacle = far.status().consumers[0].stall.clone().unwrap().obstacle.unwrap();
+        let obstacle =
+            near.status().producers[0].consumers[0].stall.clone().unwrap().obstacle.unwrap();
         assert!(matches!(obstacle, Obstacle::Halt(_) | Obstacle::FailingRecord(Seq(3))));
         assert!(consumer.skip("p", Seq(4)).unwrap_err().to_string().contains("ends with op 3"));
         far.find_consumer("c").unwrap().skip("p", Seq(3)).unwrap();

@@ -201,7 +201,7 @@ impl Route {
     }
 
     fn subscribe(&mut self, link: ConnectionId, env: &mut Env<'_>) {
-        let (Some(track), Some(connection)) =
+        let (Some(mut track), Some(connection)) =
             (self.consumer.view(&self.producer), env.connections.get_mut(link))
         else {
             return;
@@ -209,6 +209,8 @@ impl Route {
         let id = StreamId { connection: link, number: connection.new_stream() };
         self.subscriptions.push(Subscription::new(id, track.progress.received));
         env.routing.streams.insert(id, self.id);
+        // A stall goes in a report of its own, which can carry its obstacle.
+        let stall = track.stall.take();
         let report =
             self.poll_report(self.subscriptions.len() - 1, &track, env).unwrap_or_default();
         let profile = self.consumer.profile();
@@ -222,6 +224,9 @@ impl Route {
             resumes_from_holder: profile.resumes_from_holder,
         };
         env.connections.send(link, &Message::Subscribe { stream: id.number, subscribe });
+        if stall.is_some() {
+            self.report(&TrackView { stall, ..track }, env);
+        }
     }
 
     /// Ends the subscription on a link, if it has one.
@@ -297,7 +302,7 @@ impl Route {
         for index in 0..self.subscriptions.len() {
             if let Some(report) = self.poll_report(index, track, env) {
                 let StreamId { connection, number } = self.subscriptions[index].id();
-                env.connections.send(connection, &Message::Report { stream: number, report });
+                env.connections.send(connection, &report.into_message(number));
             }
         }
     }

@@ -139,7 +139,7 @@ fn a_report_of_ops_that_were_not_sent_ends_the_link() {
     let writer = serve(&mut pair);
     pair.send_to_holder(&subscribe("c", false));
     let report = Report { progress: Progress::at(writer.position()), ..Report::default() };
-    pair.send_to_holder(&Message::Report { stream: 99, report });
+    pair.send_to_holder(&report.into_message(99));
     assert!(pair.holder.error.unwrap().contains("ops that it was not sent"));
 }
 
