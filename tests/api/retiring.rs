@@ -90,9 +90,14 @@ fn a_retired_producer_that_returns_to_a_relay_is_kept_for_the_consumers_that_it_
         |number: usize| hub.consumer(&format!("c{number}")).run(stores[number].clone()).unwrap();
     let open =
         || origin.producer("p", Ring::open(dir.path().join("p"), 64 * KIB).unwrap()).unwrap();
+    // The consumers can also read from the origin, so they may have the ops before the relay does.
+    let is_kept_for_both = |last| {
+        hub.status().producers.iter().any(|copy| copy.synced == last && copy.consumers.len() == 2)
+    };
     let (quick, slow, mut producer) = (run(0), run(1), open());
     let last = append(&mut producer, 5);
     [&quick, &slow].into_iter().for_each(|consumer| consumer.wait("p", last, LONG).unwrap());
+    eventually(|| is_kept_for_both(5));
     producer.close().unwrap();
     hub.retire("p").unwrap();
     eventually(|| relay.producers().is_empty());
@@ -100,8 +105,8 @@ fn a_retired_producer_that_returns_to_a_relay_is_kept_for_the_consumers_that_it_
 
     let mut producer = open();
     quick.wait("p", append(&mut producer, 3), LONG).unwrap();
+    eventually(|| is_kept_for_both(8));
     producer.close().unwrap();
-    assert!(hub.status().producers[0].consumers.iter().map(|it| &it.consumer).eq(["c0", "c1"]));
     run(1).wait("p", Seq(8), LONG).unwrap();
     stores[1].assert_holds("p", 8);
 }
