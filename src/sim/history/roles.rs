@@ -157,7 +157,6 @@ impl World {
         self.ground.pass(Duration::from_micros(1));
         let parent = self.nodes[node].epoch;
         let epoch = Epoch { term, ..parent.next(Now::read().wall_us) };
-        self.ledger.lock().opened(epoch, parent);
         if is_abandoned {
             self.may_fork = true;
             self.ground.count(node, "abandon");
@@ -179,6 +178,10 @@ impl World {
             (self.nodes[node].epoch, self.nodes[node].has_lost_power) = (epoch, false);
             self.ground.processes[node].as_mut().unwrap().producers.push(producer);
         });
+        // A superseded ring is refused before it writes an epoch. After any other failure it may have one.
+        if !matches!(outcome, Err(Error::Stopped(Stopped::Superseded(_)))) {
+            self.ledger.lock().opened(epoch, parent);
+        }
         self.survive(node, outcome);
     }
 
