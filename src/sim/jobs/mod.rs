@@ -74,15 +74,14 @@ pub fn run(seed: u64) -> Coverage {
         Duration::from_millis([300, 1000, 4000][rng.usize(..3)]),
         [2 * KIB, 1024 * KIB][rng.usize(..2)],
     );
-    let (file, hands, ledger) = Default::default();
     World {
         ground: Ground::new(NODES, rng),
-        file,
+        file: Default::default(),
         lease,
         capacity,
         queue: None,
-        hands,
-        ledger,
+        hands: Default::default(),
+        ledger: Default::default(),
         is_calm: false,
     }
     .run()
