@@ -41,8 +41,8 @@ impl Span {
 pub(super) struct Report {
     /// A reading of the worker's clock. The queue uses it to state lease expiries on that clock.
     pub clock_us: u64,
-    /// Flow control: the total number of jobs that the queue may send in this session, including
-    /// those already sent.
+    /// Flow control: the total number of jobs that the queue may send to the worker since their
+    /// channel was paired, including those already sent.
     pub credit_limit: u64,
     /// Whether jobs count as completed as soon as they are sent to this worker.
     pub receive_and_delete: bool,
