@@ -64,6 +64,7 @@ impl Schedule {
     ) -> Self {
         let mut schedule = Self {
             tracks: TrackTable::new(sinks.len()),
+            retirements: Retirements::new(checkpoint, &rules),
             agenda: Agenda::new(rules, sinks.len(), context.rng(), context.events().clone()),
             lanes: sinks
                 .into_iter()
@@ -71,7 +72,6 @@ impl Schedule {
                 .map(|(number, sink)| Lane::new(number, sink))
                 .collect(),
             gate: CausalGate::new(checkpoint.inherited.clone()),
-            retirements: Retirements::new(checkpoint),
             stats: SinkStats::default(),
             mode: Mode::Running,
             last_failure: None,
@@ -139,8 +139,8 @@ impl Schedule {
             self.was_full = true;
             return Follow::Full;
         };
-        if is_new && is_retired && self.agenda.rules.is_relay() {
-            self.retirements.note_new_copy(producer, &mut self.agenda, now);
+        if is_new && is_retired {
+            self.retirements.handle_new_track(producer, &mut self.agenda, now);
         }
         let track = &mut self.tracks[id];
         track.presence.is_offered = true;
@@ -302,7 +302,7 @@ impl Schedule {
                 .retire_at
                 .is_some_and(|at| now >= at || self.mode == Mode::Stopping)
         {
-            self.retirements.fill(changes, tracks, agenda);
+            self.retirements.fill(changes, tracks);
         }
         let sink = lane.lend(now);
         // The node's clock moves before the commit, as its handler may append, or tell a thread that does.
@@ -380,7 +380,7 @@ impl Schedule {
             (Ok(Reply::Counted(parked)), _) => self.handle_counted(parked, now),
             (Ok(Reply::Loaded(checkpoint)), _) => {
                 lane.handle_loaded(&checkpoint, tracks, agenda, now);
-                if number == 0 && !agenda.rules.is_relay() {
+                if number == 0 {
                     self.retirements.handle_loaded(&checkpoint, agenda, now);
                 }
                 self.publish_loaded(&checkpoint);

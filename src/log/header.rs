@@ -118,6 +118,14 @@ impl Header {
             && self.consumers.len() <= MAX_CONSUMERS
     }
 
+    /// Writes it, syncs the file, and mirrors it. The previous generation must have been synced.
+    pub fn store(&self, disk: &dyn Disk) -> io::Result<()> {
+        let sealed = self.sealed();
+        disk.write_at(&sealed, slot_at(self.generation))?;
+        disk.sync()?;
+        self.mirror_sealed(&sealed, disk)
+    }
+
     /// The previous generation must have been synced.
     pub fn write(&self, disk: &dyn Disk) -> io::Result<()> {
         disk.write_at(&self.sealed(), slot_at(self.generation))
@@ -125,9 +133,12 @@ impl Header {
 
     /// Copies it over the previous generation, once it has been synced and before it is acted on.
     pub fn mirror(&self, disk: &dyn Disk) -> io::Result<()> {
-        let sealed = self.sealed();
-        disk.back_up_header(&sealed);
-        disk.write_at(&sealed, slot_at(self.generation + 1))
+        self.mirror_sealed(&self.sealed(), disk)
+    }
+
+    fn mirror_sealed(&self, sealed: &[u8], disk: &dyn Disk) -> io::Result<()> {
+        disk.back_up_header(sealed);
+        disk.write_at(sealed, slot_at(self.generation + 1))
     }
 
     fn sealed(&self) -> Vec<u8> {

@@ -203,10 +203,10 @@ impl Syncer {
             self.disk.write_at(&bytes, RECORDS_AT + offset % index.capacity())?;
             offset += bytes.len() as u64;
         }
-        let Some((header, _)) = &plan.header else { return self.disk.sync() };
-        header.write(&*self.disk)?;
-        self.disk.sync()?;
-        header.mirror(&*self.disk)
+        match &plan.header {
+            Some((header, _)) => header.store(&*self.disk),
+            None => self.disk.sync(),
+        }
     }
 }
 

@@ -90,6 +90,11 @@ impl EventLoop {
         self.links.handle_caller();
     }
 
+    /// For a loop that spins. Returns whether a step has something to act on.
+    pub fn read_hot_link(&mut self) -> bool {
+        self.links.read_hot_link(&mut self.endpoint)
+    }
+
     /// Whether a step would have work, leaving aside timers and new readiness.
     pub fn has_work(&self) -> bool {
         let connections = self.endpoint.connections();

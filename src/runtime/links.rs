@@ -21,6 +21,8 @@ use crate::wire::{MAX_BATCH, Name};
 /// The most that one link reads in a step, and the most callers that are accepted in one.
 const READ_BUDGET: usize = MAX_BATCH / 2;
 const ACCEPT_BUDGET: usize = 64;
+/// After so many reads in a row from one link, the next input is expected there too.
+const HOT_STREAK: u8 = 4;
 /// The pause after an accept has failed, as it does when descriptors run out.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 /// A caller that keeps failing is logged once in this time, and so are at most so many in all.
@@ -32,6 +34,8 @@ pub(super) struct Links {
     sockets: SecondaryMap<ConnectionId, OpenSocket>,
     /// Those that wait for a turn at reading.
     read_queue: VecDeque<ConnectionId>,
+    /// The link that last had input, and for how many reads in a row it has been that one.
+    streak: Option<(ConnectionId, u8)>,
     dialers: Dialers,
     max_links: usize,
     may_accept: bool,
@@ -61,6 +65,7 @@ impl Links {
             network,
             sockets: SecondaryMap::new(),
             read_queue: VecDeque::new(),
+            streak: None,
             dialers,
             max_links,
             may_accept: false,
@@ -243,24 +248,42 @@ impl Links {
         queued > 0
     }
 
-    fn read(&mut self, id: ConnectionId, endpoint: &mut Endpoint, now: Now) {
-        if let Err(error) = self.try_read(id, endpoint, now) {
-            endpoint.change_connections(now.instant, |connections| connections.close(id, error));
-        }
+    /// Reads the link that all recent input has come from, if there is one, without waiting to hear that
+    /// it is ready. That saves a spinning loop a system call. Returns whether anything happened.
+    pub fn read_hot_link(&mut self, endpoint: &mut Endpoint) -> bool {
+        let Some((id, HOT_STREAK..)) = self.streak else { return false };
+        self.read(id, endpoint, Now::read())
     }
 
+    /// Returns whether there were bytes, or the link has ended.
+    fn read(&mut self, id: ConnectionId, endpoint: &mut Endpoint, now: Now) -> bool {
+        match self.try_read(id, endpoint, now) {
+            Ok(0) => return false,
+            Ok(_) => {
+                let before = self.streak.filter(|&(last, _)| last == id).map_or(0, |(_, len)| len);
+                self.streak = Some((id, before.saturating_add(1)));
+            }
+            Err(error) => {
+                self.streak = None;
+                endpoint.change_connections(now.instant, |connections| connections.close(id, error))
+            }
+        }
+        true
+    }
+
+    /// Returns the number of bytes.
     fn try_read(
         &mut self,
         id: ConnectionId,
         endpoint: &mut Endpoint,
         now: Now,
-    ) -> Result<(), LinkError> {
+    ) -> Result<usize, LinkError> {
         let mut total = 0;
         while total < READ_BUDGET {
             let (Some(open), Some(buffer)) =
                 (self.sockets.get_mut(id), endpoint.receive_buffer(id))
             else {
-                return Ok(());
+                return Ok(total);
             };
             let room = buffer.len();
             let len = match open.socket.read(buffer) {
@@ -278,16 +301,16 @@ impl Links {
                 now,
             );
             if len == 0 {
-                return open.write_error.take().map_or(Ok(()), Err);
-            }
-            // A short read has taken all there is, except perhaps the end of the stream.
-            if len < room && !open.has_hung_up {
-                return Ok(());
+                return open.write_error.take().map_or(Ok(total), Err);
             }
             total += len;
+            // A short read has taken all there is, except perhaps the end of the stream.
+            if len < room && !open.has_hung_up {
+                return Ok(total);
+            }
         }
         self.queue_read(id);
-        Ok(())
+        Ok(total)
     }
 
     /// Gives each link that has something to send one turn.

@@ -1,7 +1,7 @@
 //! Waits for a loop's sockets, timers and doorbell with mio, and steps it.
 
-use std::io;
 use std::time::{Duration, Instant};
+use std::{io, mem};
 
 use mio::Token;
 
@@ -114,7 +114,14 @@ impl Poller {
         if deadline.is_some_and(|deadline| now >= deadline) {
             return poll.poll(events, Some(Duration::ZERO));
         }
+        // The first look is always at every socket, so that a busy link starves no other.
+        let mut has_looked = false;
         let is_time_to_sleep = idler.spin(deadline, || {
+            if mem::replace(&mut has_looked, true)
+                && (event_loop.has_work() || event_loop.read_hot_link())
+            {
+                return Ok(true);
+            }
             poll.poll(events, Some(Duration::ZERO))?;
             Ok(!events.is_empty() || event_loop.has_work())
         })?;

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use super::ground::{Coverage, Ground};
+use super::cluster::{Cluster, Coverage};
 use crate::calls::{Call, CallError, Caller, Pending, Service};
 
 const STEPS: u32 = 2500;
@@ -26,7 +26,7 @@ struct Record {
 }
 
 struct World {
-    ground: Ground,
+    cluster: Cluster,
     callers: BTreeMap<usize, Caller>,
     /// Each call that has no outcome yet, with its caller's node and its number.
     pending: Vec<(usize, usize, Pending)>,
@@ -38,9 +38,9 @@ pub fn run(seed: u64) -> Coverage {
     fastrand::seed(seed);
     let mut rng = fastrand::Rng::with_seed(seed);
     let backlog = [0, 2, 100][rng.usize(..3)];
-    let ground = Ground::new(NODES, rng);
+    let cluster = Cluster::new(NODES, rng);
     World {
-        ground,
+        cluster,
         callers: BTreeMap::new(),
         pending: Vec::new(),
         records: Arc::default(),
@@ -55,26 +55,26 @@ fn should_fail(number: usize) -> bool {
 
 impl World {
     fn run(mut self) -> Coverage {
-        let fault_rate = [0, 5, 20][self.ground.rng.usize(..3)];
+        let fault_rate = [0, 5, 20][self.cluster.rng.usize(..3)];
         for _ in 0..STEPS {
-            let node = self.ground.any_node();
-            match (self.ground.rng.u32(..1000) < fault_rate, self.ground.rng.u8(..10)) {
+            let node = self.cluster.any_node();
+            match (self.cluster.rng.u32(..1000) < fault_rate, self.cluster.rng.u8(..10)) {
                 (true, 0..=2) => {
                     self.kill(node);
-                    self.ground.count(node, "crash");
+                    self.cluster.count(node, "crash");
                 }
                 (true, 3 | 4) => {
-                    let time = DEADLINE.mul_f64(self.ground.rng.f64());
-                    self.ground.freeze(node, time);
+                    let time = DEADLINE.mul_f64(self.cluster.rng.f64());
+                    self.cluster.freeze(node, time);
                 }
-                (true, _) => self.ground.disturb(),
-                (false, 0) if self.ground.processes[node].is_none() => self.boot(node),
+                (true, _) => self.cluster.disturb(),
+                (false, 0) if self.cluster.processes[node].is_none() => self.boot(node),
                 (false, 0 | 1) => self.call(node),
-                (false, _) => self.ground.step(node),
+                (false, _) => self.cluster.step(node),
             }
             self.take_outcomes();
         }
-        self.ground.end_faults();
+        self.cluster.end_faults();
         (0..NODES).for_each(|node| self.boot(node));
         self.settle(2 * DEADLINE);
         for node in CALLERS {
@@ -88,18 +88,18 @@ impl World {
         for (number, record) in self.records.lock().iter().enumerate() {
             assert!(record.runs <= record.max_runs, "call {number} ran {} times", record.runs);
             if record.runs > 1 {
-                self.ground.coverage.count("second run");
+                self.cluster.coverage.count("second run");
             }
         }
         self.callers.clear();
-        self.ground.finish()
+        self.cluster.finish()
     }
 
     fn boot(&mut self, node: usize) {
-        if self.ground.processes[node].is_some() {
+        if self.cluster.processes[node].is_some() {
             return;
         }
-        let (process, records) = (self.ground.start(node, &LINKS), self.records.clone());
+        let (process, records) = (self.cluster.start(node, &LINKS), self.records.clone());
         if node != CALLERS[0] {
             let service = Service::builder("s").inline().backlog(self.backlog);
             let running = service.run(&process.node, move |request| {
@@ -116,11 +116,11 @@ impl World {
         if CALLERS.contains(&node) {
             self.callers.insert(node, Caller::builder("s").run(&process.node).unwrap());
         }
-        self.ground.processes[node] = Some(process);
+        self.cluster.processes[node] = Some(process);
     }
 
     fn kill(&mut self, node: usize) {
-        self.ground.crash(node);
+        self.cluster.crash(node);
         self.callers.remove(&node);
         self.pending.retain(|(from, ..)| *from != node);
     }
@@ -128,13 +128,13 @@ impl World {
     fn call(&mut self, node: usize) {
         let Some(caller) = self.callers.get(&node) else { return };
         let number = self.records.lock().len();
-        let (payload, key) = (number.to_le_bytes(), [self.ground.rng.u8(..)]);
+        let (payload, key) = (number.to_le_bytes(), [self.cluster.rng.u8(..)]);
         let call = Call::new(&payload).deadline(DEADLINE);
-        let (call, max_runs) = match self.ground.rng.u8(..6) {
+        let (call, max_runs) = match self.cluster.rng.u8(..6) {
             0 => (call.idempotent(), u32::MAX),
             1 => (call.hedge(Duration::from_millis(5), -1), u32::MAX),
             2 => (call.key(&key), 1),
-            _ => (call.priority(self.ground.rng.i8(-1..=1)), 1),
+            _ => (call.priority(self.cluster.rng.i8(-1..=1)), 1),
         };
         self.records.lock().push(Record { runs: 0, max_runs });
         self.pending.push((node, number, caller.start(call)));
@@ -142,7 +142,7 @@ impl World {
 
     /// Checks the calls that have ended, and returns how many of them a handler has answered.
     fn take_outcomes(&mut self) -> usize {
-        (0..NODES).for_each(|node| while self.ground.next_event(node).is_some() {});
+        (0..NODES).for_each(|node| while self.cluster.next_event(node).is_some() {});
         let mut answered = 0;
         self.pending.retain_mut(|(node, number, pending)| {
             let Some(outcome) = pending.take() else { return true };
@@ -165,7 +165,7 @@ impl World {
                 assert!(record.runs > 0, "call {number} was answered without being run");
                 answered += 1;
             }
-            self.ground.count(*node, what);
+            self.cluster.count(*node, what);
             false
         });
         answered
@@ -173,15 +173,15 @@ impl World {
 
     /// Runs without faults for `time`, after which no call may be open. Returns how many were answered.
     fn settle(&mut self, time: Duration) -> usize {
-        let (until, mut answered) = (self.ground.elapsed + time, 0);
+        let (until, mut answered) = (self.cluster.elapsed + time, 0);
         loop {
-            while self.ground.round() {}
+            while self.cluster.round() {}
             answered += self.take_outcomes();
-            if self.ground.elapsed >= until {
+            if self.cluster.elapsed >= until {
                 assert!(self.pending.is_empty(), "a call has outlived its deadline");
                 return answered;
             }
-            self.ground.pass(Duration::from_millis(50));
+            self.cluster.pass(Duration::from_millis(50));
         }
     }
 }

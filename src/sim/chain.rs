@@ -9,8 +9,8 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
+use super::cluster::{Cluster, Coverage};
 use super::counter::{CounterSink, Store, payload, snapshot};
-use super::ground::{Coverage, Ground};
 use super::process::Process;
 use crate::context::Storage;
 use crate::{Error, Event, KIB, Retention, Seq, Start};
@@ -24,7 +24,7 @@ pub const WANTED: &[&str] =
     &["late relay", "snapshot across a relay", "second snapshot", "crash", "power loss"];
 
 struct World {
-    ground: Ground,
+    cluster: Cluster,
     /// Of the consumers on the origin's node, on the second relay's, and at the far end.
     near: Arc<Mutex<Store>>,
     mirror: Arc<Mutex<Store>>,
@@ -44,43 +44,43 @@ pub fn run(seed: u64) -> Coverage {
         far_retention: [Retention::Required, Retention::Observer, Retention::UntilLag(9)]
             [rng.usize(..3)],
         has_relays: false,
-        ground: Ground::new(NODES, rng),
+        cluster: Cluster::new(NODES, rng),
     };
     world.run()
 }
 
 impl World {
     fn run(mut self) -> Coverage {
-        let fault_rate = [0, 4, 15][self.ground.rng.usize(..3)];
+        let fault_rate = [0, 4, 15][self.cluster.rng.usize(..3)];
         for step in 0..STEPS {
             self.has_relays = step >= STEPS / 4;
-            let node = self.ground.any_node();
-            match (self.ground.rng.u32(..1000) < fault_rate, self.ground.rng.u8(..10)) {
+            let node = self.cluster.any_node();
+            match (self.cluster.rng.u32(..1000) < fault_rate, self.cluster.rng.u8(..10)) {
                 (true, 0 | 1) => {
-                    self.ground.crash(node);
-                    self.ground.count(node, "crash");
+                    self.cluster.crash(node);
+                    self.cluster.count(node, "crash");
                 }
-                (true, 2) => self.ground.cut_power(node, true),
-                (true, 3 | 4) => self.ground.freeze(node, Duration::from_millis(700)),
-                (true, _) => self.ground.disturb(),
+                (true, 2) => self.cluster.cut_power(node, true),
+                (true, 3 | 4) => self.cluster.freeze(node, Duration::from_millis(700)),
+                (true, _) => self.cluster.disturb(),
                 (false, 0) => {
                     self.boot(node);
                     self.append();
                 }
-                (false, _) => self.ground.step(node),
+                (false, _) => self.cluster.step(node),
             }
             self.take_events(node);
         }
-        self.ground.end_faults();
+        self.cluster.end_faults();
         self.settle();
         // With the far consumer away, the chain laps it unless it is required.
-        self.ground.wires.lock().partitions.insert((2, 3));
+        self.cluster.wires.lock().partitions.insert((2, 3));
         for _ in 0..20 {
             (0..10).for_each(|_| self.append());
-            while self.ground.round() {}
-            self.ground.pass(Duration::from_millis(60));
+            while self.cluster.round() {}
+            self.cluster.pass(Duration::from_millis(60));
         }
-        self.ground.end_faults();
+        self.cluster.end_faults();
         self.settle();
         let restores = self.far.lock().restores;
         let seen = [
@@ -90,20 +90,20 @@ impl World {
         ];
         seen.into_iter()
             .filter(|(_, is_seen)| *is_seen)
-            .for_each(|(what, _)| self.ground.count(2, what));
-        self.ground.finish()
+            .for_each(|(what, _)| self.cluster.count(2, what));
+        self.cluster.finish()
     }
 
     fn boot(&mut self, node: usize) {
-        if self.ground.processes[node].is_some() || node == 1 && !self.has_relays {
+        if self.cluster.processes[node].is_some() || node == 1 && !self.has_relays {
             return;
         }
-        let mut process = self.ground.start(node, &LINKS);
+        let mut process = self.cluster.start(node, &LINKS);
         let outcome = self.set_up(&mut process);
-        self.ground.processes[node] = Some(process);
+        self.cluster.processes[node] = Some(process);
         // The disk may be set to fail.
         if outcome.is_err() {
-            self.ground.crash(node);
+            self.cluster.crash(node);
         }
     }
 
@@ -143,7 +143,7 @@ impl World {
     /// The ring may be full, or have stopped.
     fn append(&mut self) {
         for producer in
-            self.ground.processes[0].iter_mut().flat_map(|process| &mut process.producers)
+            self.cluster.processes[0].iter_mut().flat_map(|process| &mut process.producers)
         {
             let _ = producer.append(&payload(producer.appended().0 + 1));
         }
@@ -152,29 +152,29 @@ impl World {
     /// A late relay reports a gap to each consumer that asks it for earlier ops, so that is no failure.
     /// A consumer that does halt keeps the schedule from settling.
     fn take_events(&mut self, node: usize) {
-        while let Some(event) = self.ground.next_event(node) {
+        while let Some(event) = self.cluster.next_event(node) {
             if let Event::ProducerStopped { .. } = event {
-                self.ground.crash(node);
+                self.cluster.crash(node);
             }
         }
     }
 
     /// Runs without faults until every consumer has the origin's last op.
     fn settle(&mut self) {
-        let deadline = self.ground.elapsed + Duration::from_secs(120);
+        let deadline = self.cluster.elapsed + Duration::from_secs(120);
         loop {
             (0..NODES).for_each(|node| self.boot(node));
-            while self.ground.round() {}
+            while self.cluster.round() {}
             (0..NODES).for_each(|node| self.take_events(node));
             let last =
-                self.ground.processes[0].as_ref().map(|origin| origin.producers[0].appended().0);
+                self.cluster.processes[0].as_ref().map(|origin| origin.producers[0].appended().0);
             let reached =
                 [&self.near, &self.mirror, &self.far].map(|store| Some(store.lock().seq("p")));
             if reached == [last; 3] {
                 return;
             }
-            assert!(self.ground.elapsed < deadline, "{reached:?}\n{}", self.ground.describe());
-            self.ground.pass(Duration::from_millis(50));
+            assert!(self.cluster.elapsed < deadline, "{reached:?}\n{}", self.cluster.describe());
+            self.cluster.pass(Duration::from_millis(50));
         }
     }
 }

@@ -6,8 +6,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use super::ground::Coverage;
-use super::ground::Ground;
+use super::cluster::{Cluster, Coverage};
 use crate::context::Storage;
 use crate::groups::{GroupStore, Member};
 use crate::{Checkpoint, Consumer, ConsumerBuilder, Draft, Event, Fault, Group, KIB, Sink};
@@ -109,7 +108,7 @@ impl Sink for Connection {
 }
 
 struct World {
-    ground: Ground,
+    cluster: Cluster,
     database: Arc<Mutex<Database>>,
     lives: [u64; NODES],
     members: BTreeMap<usize, Member>,
@@ -123,22 +122,22 @@ pub fn run(seed: u64) -> Coverage {
     let mut rng = fastrand::Rng::with_seed(seed);
     let (lease, (database, lives, members, appended)) =
         (Duration::from_millis([300, 1000][rng.usize(..2)]), Default::default());
-    World { ground: Ground::new(NODES, rng), database, lives, members, appended, lease }.run()
+    World { cluster: Cluster::new(NODES, rng), database, lives, members, appended, lease }.run()
 }
 
 impl World {
     fn run(mut self) -> Coverage {
-        let fault_rate = [2, 6, 15][self.ground.rng.usize(..3)];
+        let fault_rate = [2, 6, 15][self.cluster.rng.usize(..3)];
         for _ in 0..STEPS {
-            let node = self.ground.any_node();
-            match (self.ground.rng.u32(..1000) < fault_rate, self.ground.rng.u8(..10)) {
+            let node = self.cluster.any_node();
+            match (self.cluster.rng.u32(..1000) < fault_rate, self.cluster.rng.u8(..10)) {
                 (true, 0 | 1) => {
                     self.kill(node);
-                    self.ground.count(node, "crash");
+                    self.cluster.count(node, "crash");
                 }
                 (true, 2..=4) => {
-                    let time = self.lease.mul_f64(4.0 * self.ground.rng.f64());
-                    self.ground.freeze(node, time);
+                    let time = self.lease.mul_f64(4.0 * self.cluster.rng.f64());
+                    self.cluster.freeze(node, time);
                 }
                 (true, 5) => self.database.lock().loses_next_reply = true,
                 (true, 6) => self
@@ -147,25 +146,25 @@ impl World {
                     .connected
                     .remove(&node)
                     .into_iter()
-                    .for_each(|_| self.ground.count(node, "cut off")),
+                    .for_each(|_| self.cluster.count(node, "cut off")),
                 (true, 7) => self
                     .members
                     .get(&node)
                     .into_iter()
                     .for_each(|member| _ = member.leave(Duration::ZERO)),
-                (true, _) => self.ground.disturb(),
-                (false, 0) if !self.ground.is_frozen(node) => self.tend(node, node == 0),
-                (false, _) => self.ground.step(node),
+                (true, _) => self.cluster.disturb(),
+                (false, 0) if !self.cluster.is_frozen(node) => self.tend(node, node == 0),
+                (false, _) => self.cluster.step(node),
             }
             self.take_events(node);
         }
-        self.ground.end_faults();
+        self.cluster.end_faults();
         // One that stays cut off from the database, though not from the producer, must not hold the others up.
         self.database.lock().connected.remove(&1);
         self.settle(&[0, 2, 3], &[8, 8]);
         self.settle(&[0, 1, 2, 3], &[5, 5, 6]);
         (0..NODES).for_each(|node| self.kill(node));
-        let mut coverage = self.ground.finish();
+        let mut coverage = self.cluster.finish();
         coverage.add(&self.database.lock().coverage);
         coverage
     }
@@ -174,13 +173,13 @@ impl World {
     fn tend(&mut self, node: usize, appends: bool) {
         if self.members.get(&node).is_some_and(Member::has_left) {
             self.kill(node);
-            self.ground.count(node, "left");
+            self.cluster.count(node, "left");
         }
-        let Some(process) = &mut self.ground.processes[node] else { return self.boot(node) };
-        if self.ground.rng.u8(..20) == 0 {
+        let Some(process) = &mut self.cluster.processes[node] else { return self.boot(node) };
+        if self.cluster.rng.u8(..20) == 0 {
             self.database.lock().connected.insert(node, self.lives[node]);
         }
-        let key = self.ground.rng.u8(..40);
+        let key = self.cluster.rng.u8(..40);
         if let Some(seq) = process
             .producers
             .first_mut()
@@ -192,7 +191,7 @@ impl World {
     }
 
     fn boot(&mut self, node: usize) {
-        let mut process = self.ground.start(node, &LINKS);
+        let mut process = self.cluster.start(node, &LINKS);
         self.database.lock().connected.insert(node, self.lives[node]);
         let has_started = if node == 0 {
             let producer = process
@@ -214,7 +213,7 @@ impl World {
                 .run(&process.node, connection);
             member.map(|member| self.members.insert(node, member)).is_ok()
         };
-        self.ground.processes[node] = Some(process);
+        self.cluster.processes[node] = Some(process);
         if !has_started {
             self.kill(node);
         }
@@ -224,11 +223,11 @@ impl World {
         self.database.lock().connected.remove(&node);
         self.lives[node] += 1;
         self.members.remove(&node);
-        self.ground.crash(node);
+        self.cluster.crash(node);
     }
 
     fn take_events(&mut self, node: usize) {
-        while let Some(event) = self.ground.next_event(node) {
+        while let Some(event) = self.cluster.next_event(node) {
             match event {
                 Event::ProducerStopped { .. } => self.kill(node),
                 // The holder cannot tell a gap from a member whose position is out of date, but the member can.
@@ -240,10 +239,10 @@ impl World {
 
     /// Runs these nodes until every op has taken effect, once and in order, and the members have these shares.
     fn settle(&mut self, nodes: &[usize], shares: &[usize]) {
-        let deadline = self.ground.elapsed + Duration::from_secs(60);
+        let deadline = self.cluster.elapsed + Duration::from_secs(60);
         for round in 0.. {
             nodes.iter().for_each(|&node| self.tend(node, node == 0 && round < 20));
-            while self.ground.round() {}
+            while self.cluster.round() {}
             (0..NODES).for_each(|node| self.take_events(node));
             let mut held = Vec::from_iter(
                 nodes.iter().filter_map(|node| Some(self.members.get(node)?.partitions().len())),
@@ -258,11 +257,11 @@ impl World {
                 return;
             }
             assert!(
-                self.ground.elapsed < deadline,
+                self.cluster.elapsed < deadline,
                 "the members have {held:?}\n{}",
-                self.ground.describe()
+                self.cluster.describe()
             );
-            self.ground.pass(Duration::from_millis(50));
+            self.cluster.pass(Duration::from_millis(50));
         }
     }
 }

@@ -7,8 +7,8 @@
 mod calls;
 mod causal;
 mod chain;
+mod cluster;
 mod counter;
-mod ground;
 mod groups;
 mod history;
 mod host;
@@ -24,7 +24,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use parking_lot::Mutex;
 
-use self::ground::{Coverage, setting};
+use self::cluster::{Coverage, setting};
 use crate::base::deadline::NoBlocking;
 
 /// A kind that is `weight` times as slow gets that share of the seeds.

@@ -9,8 +9,8 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
+use super::cluster::{Cluster, Coverage};
 use super::counter::{CounterSink, Store, payload};
-use super::ground::{Coverage, Ground};
 use super::process::Process;
 use crate::context::Storage;
 use crate::{Error, Event, KIB, Start};
@@ -31,7 +31,7 @@ enum Phase {
 }
 
 struct World {
-    ground: Ground,
+    cluster: Cluster,
     phase: Phase,
     stores: [Arc<Mutex<Store>>; NODES],
     /// For each op of `next`, the last op of `gone` that its node had committed by then.
@@ -41,7 +41,7 @@ struct World {
 
 pub fn run(seed: u64) -> Coverage {
     let world = World {
-        ground: Ground::new(NODES, fastrand::Rng::with_seed(seed)),
+        cluster: Cluster::new(NODES, fastrand::Rng::with_seed(seed)),
         phase: Phase::Healthy,
         stores: Default::default(),
         causes: Arc::default(),
@@ -52,44 +52,44 @@ pub fn run(seed: u64) -> Coverage {
 
 impl World {
     fn run(mut self) -> Coverage {
-        let fault_rate = [0, 4, 15][self.ground.rng.usize(..3)];
+        let fault_rate = [0, 4, 15][self.cluster.rng.usize(..3)];
         for phase in [Phase::Healthy, Phase::CutOff, Phase::Gone, Phase::Retired] {
             self.phase = phase;
             self.is_retired.store(phase == Phase::Retired, Ordering::Relaxed);
             (0..600).for_each(|_| self.step(fault_rate));
         }
-        self.ground.end_faults();
+        self.cluster.end_faults();
         self.settle(2);
         if self.causes.lock().iter().any(|&cause| cause > self.stores[2].lock().seq("gone")) {
-            self.ground.count(2, "op let through by a retirement");
+            self.cluster.count(2, "op let through by a retirement");
         }
         // The retirement has been stored, so it must outlast a restart with nobody repeating it.
-        [1, 2].into_iter().for_each(|node| self.ground.crash(node));
+        [1, 2].into_iter().for_each(|node| self.cluster.crash(node));
         self.phase = Phase::Newcomer;
         self.settle(3);
         self.append(1);
         [2, 3].into_iter().for_each(|node| self.settle(node));
-        self.ground.finish()
+        self.cluster.finish()
     }
 
     fn step(&mut self, fault_rate: u32) {
         match self.phase {
             Phase::Healthy => {}
-            Phase::CutOff => _ = self.ground.wires.lock().partitions.insert((0, 2)),
-            _ => self.ground.crash(0),
+            Phase::CutOff => _ = self.cluster.wires.lock().partitions.insert((0, 2)),
+            _ => self.cluster.crash(0),
         }
-        let node = self.ground.rng.usize(..3);
-        match (self.ground.rng.u32(..1000) < fault_rate, self.ground.rng.u8(..10)) {
+        let node = self.cluster.rng.usize(..3);
+        match (self.cluster.rng.u32(..1000) < fault_rate, self.cluster.rng.u8(..10)) {
             (true, 0..=2) => {
-                self.ground.crash(node);
-                self.ground.count(node, "crash");
+                self.cluster.crash(node);
+                self.cluster.count(node, "crash");
             }
-            (true, _) => self.ground.disturb(),
+            (true, _) => self.cluster.disturb(),
             (false, 0) => {
                 self.boot(node);
                 self.append(node);
             }
-            (false, _) => self.ground.step(node),
+            (false, _) => self.cluster.step(node),
         }
         self.take_events(node);
     }
@@ -100,17 +100,17 @@ impl World {
             3 => self.phase == Phase::Newcomer,
             _ => true,
         };
-        if is_due && self.ground.processes[node].is_none() {
-            let mut process = self.ground.start(node, &LINKS);
+        if is_due && self.cluster.processes[node].is_none() {
+            let mut process = self.cluster.start(node, &LINKS);
             let outcome = self.set_up(&mut process);
-            self.ground.processes[node] = Some(process);
+            self.cluster.processes[node] = Some(process);
             // The disk may be set to fail.
             if outcome.is_err() {
-                self.ground.crash(node);
+                self.cluster.crash(node);
             }
         }
         if let Some(process) =
-            self.ground.processes[node].as_ref().filter(|_| self.phase == Phase::Retired)
+            self.cluster.processes[node].as_ref().filter(|_| self.phase == Phase::Retired)
         {
             process.node.retire("gone").unwrap();
         }
@@ -151,7 +151,7 @@ impl World {
     fn append(&mut self, node: usize) {
         let cause = self.stores[1].lock().seq("gone");
         for producer in
-            self.ground.processes[node].iter_mut().flat_map(|process| &mut process.producers)
+            self.cluster.processes[node].iter_mut().flat_map(|process| &mut process.producers)
         {
             if let (Ok(seq), 1) = (producer.append(&payload(producer.appended().0 + 1)), node) {
                 let mut causes = self.causes.lock();
@@ -162,10 +162,10 @@ impl World {
     }
 
     fn take_events(&mut self, node: usize) {
-        while let Some(event) = self.ground.next_event(node) {
+        while let Some(event) = self.cluster.next_event(node) {
             match event {
-                Event::Waiting { .. } => self.ground.count(node, "long wait"),
-                Event::ProducerStopped { .. } => self.ground.crash(node),
+                Event::Waiting { .. } => self.cluster.count(node, "long wait"),
+                Event::ProducerStopped { .. } => self.cluster.crash(node),
                 Event::Halted { .. } => panic!("{event}"),
                 _ => {}
             }
@@ -174,19 +174,19 @@ impl World {
 
     /// Runs without faults until the retirement is stored, and the consumer on `node` has all of `next`.
     fn settle(&mut self, node: usize) {
-        let deadline = self.ground.elapsed + Duration::from_secs(120);
+        let deadline = self.cluster.elapsed + Duration::from_secs(120);
         loop {
             (1..NODES).for_each(|node| self.boot(node));
-            while self.ground.round() {}
+            while self.cluster.round() {}
             (1..NODES).for_each(|node| self.take_events(node));
             let last =
-                self.ground.processes[1].as_ref().map(|process| process.producers[0].appended().0);
+                self.cluster.processes[1].as_ref().map(|process| process.producers[0].appended().0);
             let is_stored = self.stores[1..=2].iter().all(|store| !store.lock().retired.is_empty());
             if is_stored && Some(self.stores[node].lock().seq("next")) == last {
                 return;
             }
-            assert!(self.ground.elapsed < deadline, "{}", self.ground.describe());
-            self.ground.pass(Duration::from_millis(50));
+            assert!(self.cluster.elapsed < deadline, "{}", self.cluster.describe());
+            self.cluster.pass(Duration::from_millis(50));
         }
     }
 }

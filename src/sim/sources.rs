@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
+use super::cluster::{Cluster, Coverage};
 use super::counter::{CounterSink, Store, payload};
-use super::ground::{Coverage, Ground};
 use crate::source::{Opened, Page, Source};
 use crate::{Event, Fault, Seq};
 
@@ -99,7 +99,7 @@ impl Source for SimSource {
 }
 
 struct World {
-    ground: Ground,
+    cluster: Cluster,
     database: Arc<Mutex<Database>>,
     stores: [Arc<Mutex<Store>>; 2],
     last_server: Option<usize>,
@@ -118,7 +118,7 @@ pub fn run(seed: u64) -> Coverage {
     };
     let database = Arc::new(Mutex::new(database));
     World {
-        ground: Ground::new(NODES, rng),
+        cluster: Cluster::new(NODES, rng),
         database,
         stores: Default::default(),
         last_server: None,
@@ -128,52 +128,52 @@ pub fn run(seed: u64) -> Coverage {
 
 impl World {
     fn run(mut self) -> Coverage {
-        let fault_rate = [0, 4, 15][self.ground.rng.usize(..3)];
+        let fault_rate = [0, 4, 15][self.cluster.rng.usize(..3)];
         for _ in 0..STEPS {
-            let node = self.ground.any_node();
-            match (self.ground.rng.u32(..1000) < fault_rate, self.ground.rng.u8(..10)) {
+            let node = self.cluster.any_node();
+            match (self.cluster.rng.u32(..1000) < fault_rate, self.cluster.rng.u8(..10)) {
                 (true, 0 | 1) => {
-                    self.ground.crash(node);
+                    self.cluster.crash(node);
                     self.database.lock().holder.take_if(|(holder, _)| *holder == node);
-                    self.ground.count(node, "crash");
+                    self.cluster.count(node, "crash");
                 }
                 (true, 2 | 3) => {
                     self.database.lock().holder = None;
-                    self.ground.count(node, "lost lock");
+                    self.cluster.count(node, "lost lock");
                 }
-                (true, 4) => self.ground.freeze(node, Duration::from_millis(700)),
-                (true, _) => self.ground.disturb(),
+                (true, 4) => self.cluster.freeze(node, Duration::from_millis(700)),
+                (true, _) => self.cluster.disturb(),
                 (false, 0) => {
                     self.boot(node);
                     self.insert();
                 }
-                (false, _) => self.ground.step(node),
+                (false, _) => self.cluster.step(node),
             }
             self.take_events(node);
         }
-        self.ground.end_faults();
+        self.cluster.end_faults();
         self.database.lock().failure_rate = 0;
         self.insert();
         self.settle();
-        self.ground.finish()
+        self.cluster.finish()
     }
 
     /// Only some inserts wake the source, so the others are found by polling.
     fn insert(&mut self) {
         let mut database = self.database.lock();
-        database.inserted += self.ground.rng.u64(1..4);
+        database.inserted += self.cluster.rng.u64(1..4);
         database
             .holder
             .iter()
-            .filter(|_| self.ground.rng.bool())
+            .filter(|_| self.cluster.rng.bool())
             .for_each(|(_, waker)| waker.wake_by_ref());
     }
 
     fn boot(&mut self, number: usize) {
-        if self.ground.processes[number].is_some() {
+        if self.cluster.processes[number].is_some() {
             return;
         }
-        let mut process = self.ground.start(number, &LINKS);
+        let mut process = self.cluster.start(number, &LINKS);
         let node = &process.node;
         if number == 2 {
             let builders =
@@ -186,20 +186,20 @@ impl World {
                 CONSUMERS.iter().fold(node.source("p"), |it, name| it.expect_consumer(name));
             builder.run(SimSource { database: self.database.clone(), node: number }).unwrap();
         }
-        self.ground.processes[number] = Some(process);
+        self.cluster.processes[number] = Some(process);
     }
 
     fn take_events(&mut self, node: usize) {
-        while let Some(event) = self.ground.next_event(node) {
+        while let Some(event) = self.cluster.next_event(node) {
             match &event {
                 Event::SourceUp { .. }
                     if self.last_server.replace(node).is_some_and(|last| last != node) =>
                 {
-                    self.ground.count(node, "takeover");
+                    self.cluster.count(node, "takeover");
                 }
                 Event::SourceDown { failure: Some(failure), .. } => {
                     assert!(!failure.is_panic(), "{event}");
-                    self.ground.count(node, "failed call");
+                    self.cluster.count(node, "failed call");
                 }
                 Event::Halted { .. } | Event::ProducerStopped { .. } => panic!("{event}"),
                 _ => {}
@@ -209,10 +209,10 @@ impl World {
 
     /// Runs without faults until both consumers have every op, and the store has dropped them all.
     fn settle(&mut self) {
-        let deadline = self.ground.elapsed + Duration::from_secs(120);
+        let deadline = self.cluster.elapsed + Duration::from_secs(120);
         loop {
             (0..NODES).for_each(|node| self.boot(node));
-            while self.ground.round() {}
+            while self.cluster.round() {}
             (0..NODES).for_each(|node| self.take_events(node));
             let Database { inserted, trimmed, .. } = *self.database.lock();
             let reached = self.stores.each_ref().map(|store| store.lock().seq("p"));
@@ -224,11 +224,11 @@ impl World {
                 return;
             }
             assert!(
-                self.ground.elapsed < deadline,
+                self.cluster.elapsed < deadline,
                 "{reached:?} of {inserted}\n{}",
-                self.ground.describe()
+                self.cluster.describe()
             );
-            self.ground.pass(Duration::from_millis(50));
+            self.cluster.pass(Duration::from_millis(50));
         }
     }
 }

@@ -1,6 +1,8 @@
-//! The adapters against their databases' own speed: `cargo bench --bench databases [-- sqlite|postgres|trigger]`.
+//! The adapters against their databases' own speed: `cargo bench --bench databases [-- FILTER]`.
 //!
-//! Each round makes new databases and runs every case once. A figure is the median of the rounds.
+//! The filter picks among `trigger` and names such as `sqlite/rates`, `postgres/idle` and `postgres/backlog`.
+//! Each round makes new databases and runs every case once. A figure is the median of the rounds,
+//! and `ROUNDS` sets how many.
 
 use std::sync::Barrier;
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -17,7 +19,7 @@ use oncewire_sql::{Outbox, TableSink};
 use oncewire_sqlite::Sqlite;
 use oncewire_testkit::{App, Cluster, psql};
 
-const ROUNDS: usize = 5;
+const PARTS: [&str; 3] = ["rates", "idle", "backlog"];
 const OPS: u64 = 1_000_000;
 const BATCH: u64 = 10_000;
 const WRITERS: usize = 32;
@@ -54,6 +56,10 @@ impl Subject for Postgres {
         seqs.for_each(|seq| rows.write(&[&"p", &(seq as i64), &&OP[..]]).unwrap());
         rows.finish().unwrap();
     }
+}
+
+fn rounds() -> u32 {
+    std::env::var("ROUNDS").map_or(5, |rounds| rounds.parse().unwrap())
 }
 
 fn median(values: impl Iterator<Item = f64>) -> f64 {
@@ -136,26 +142,31 @@ fn latency<D: Subject>(databases: [D; 2]) -> f64 {
     }))
 }
 
-fn measure<D: Subject>(name: &str, make: impl Fn() -> D) {
+/// Runs the parts that `is_wanted` picks by their names.
+fn measure<D: Subject>(name: &str, make: impl Fn() -> D, is_wanted: impl Fn(&str) -> bool) {
     let pair = || [make(), make()];
-    let rounds = Vec::from_iter((0..ROUNDS).map(|_| {
-        let (own, sink, (piped, memory)) =
-            (own_rate(&make()), sink_rate(make()), backlog(pair(), OPS));
-        [own, sink, sink / own, piped, piped / own, memory, latency(pair())]
-    }));
-    let [own, sink, sink_ratio, piped, piped_ratio, memory, latency] =
-        std::array::from_fn(|at| median(rounds.iter().map(|round| round[at])));
-    println!("{name}: its own batched inserts {own:.0} rows/s");
-    println!("{name}: the sink {sink:.0} ops/s, ratio {sink_ratio:.2}");
-    println!(
-        "{name}: outbox to inbox {piped:.0} ops/s, ratio {piped_ratio:.2}, peak memory {memory:.0} MiB"
-    );
-    println!("{name}: commit to commit p50 {latency:.2} ms");
-    let (long, memory) = backlog(pair(), 10 * OPS);
-    println!(
-        "{name}: with ten million waiting {long:.0} ops/s, {:.2} of that with one, peak memory {memory:.0} MiB",
-        long / piped
-    );
+    if is_wanted("rates") {
+        let rounds = Vec::from_iter((0..rounds()).map(|_| {
+            let (own, sink, (piped, memory)) =
+                (own_rate(&make()), sink_rate(make()), backlog(pair(), OPS));
+            [own, sink, sink / own, piped, piped / own, memory]
+        }));
+        let [own, sink, sink_ratio, piped, piped_ratio, memory] =
+            std::array::from_fn(|at| median(rounds.iter().map(|round| round[at])));
+        println!("{name}: its own batched inserts {own:.0} rows/s");
+        println!("{name}: the sink {sink:.0} ops/s, ratio {sink_ratio:.2}");
+        println!(
+            "{name}: outbox to inbox {piped:.0} ops/s, ratio {piped_ratio:.2}, peak memory {memory:.0} MiB"
+        );
+    }
+    if is_wanted("idle") {
+        let latency = median((0..rounds()).map(|_| latency(pair())));
+        println!("{name}: commit to commit p50 {latency:.2} ms");
+    }
+    if is_wanted("backlog") {
+        let (rate, memory) = backlog(pair(), 10 * OPS);
+        println!("{name}: with ten million waiting {rate:.0} ops/s, peak memory {memory:.0} MiB");
+    }
 }
 
 /// The commits a second of [`WRITERS`] connections, each of which inserts a row in the outbox at a time.
@@ -199,7 +210,7 @@ fn measure_trigger(make: impl Fn() -> String) {
         });
         writers_rate(&url)
     };
-    let rounds = Vec::from_iter((0..2 * ROUNDS - 1).map(|_| cases.map(run)));
+    let rounds = Vec::from_iter((0..2 * rounds() - 1).map(|_| cases.map(run)));
     for (at, (name, ..)) in cases.iter().enumerate() {
         let rate = median(rounds.iter().map(|round| round[at]));
         let [alone, polled] =
@@ -212,22 +223,26 @@ fn measure_trigger(make: impl Fn() -> String) {
 
 fn main() {
     let filter = std::env::args().skip(1).find(|arg| !arg.starts_with('-')).unwrap_or_default();
+    let is_wanted = |database: &str, part: &str| format!("{database}/{part}").contains(&filter);
+    let is_used = |database| PARTS.iter().any(|part| is_wanted(database, part));
     let count = AtomicU32::new(0);
     let name = || format!("db{}", count.fetch_add(1, Ordering::Relaxed));
-    if "sqlite".contains(&filter) {
+    if is_used("sqlite") {
         let dir = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
-        measure("SQLite", || {
+        let make = || {
             let path = dir.path().join(name());
             oncewire_sqlite::init(&path).map(|()| Sqlite::from(path)).unwrap()
-        });
+        };
+        measure("SQLite", make, |part| is_wanted("sqlite", part));
     }
     let make = |cluster: &Cluster| {
         let url = cluster.database(&name());
         oncewire_postgres::init(&url).map(|()| url).unwrap()
     };
-    if "postgres".contains(&filter) {
+    if is_used("postgres") {
         let cluster = Cluster::start();
-        measure("PostgreSQL", || Postgres::from(make(&cluster) + "?sslmode=disable"));
+        let make = || Postgres::from(make(&cluster) + "?sslmode=disable");
+        measure("PostgreSQL", make, |part| is_wanted("postgres", part));
     }
     if "trigger".contains(&filter) {
         let cluster = Cluster::start();

@@ -196,6 +196,8 @@ impl Server {
             return session.save().map(|_| Outcome::Closed);
         }
         let is_saved = !session.log.has_unsaved_registrations() || session.save()?;
+        // A consumer that waits for the last ops does not also wait for a look for more.
+        session.answer_fetches()?;
         if self.control.is_woken.swap(false, Ordering::Acquire) || now >= *poll_at {
             *poll_at = if session.advance()? { now } else { now + self.settings.poll };
         }

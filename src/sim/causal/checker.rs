@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::plan::Plan;
-use crate::sim::ground::Coverage;
+use crate::sim::cluster::Coverage;
 
 /// For each producer, how many of its ops.
 pub type Past = [u64; 4];

@@ -2,7 +2,7 @@
 //! fair steps until everything is delivered.
 
 mod checker;
-mod machine;
+mod deployment;
 mod plan;
 mod sink;
 
@@ -12,11 +12,10 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 use self::checker::Checker;
-use self::machine::Surroundings;
+use self::deployment::Deployment;
 use self::plan::{Plan, number};
-use self::sink::{Books, Store};
-use super::ground::Coverage;
-use super::ground::Ground;
+use self::sink::{Model, Store};
+use super::cluster::{Cluster, Coverage};
 use crate::{AppendError, Draft, Error, Event, RingError, Seq, Stopped, Until};
 
 const STEPS: u32 = 2500;
@@ -40,8 +39,8 @@ pub const WANTED: &[&str] = &[
 ];
 
 struct World {
-    ground: Ground,
-    around: Surroundings,
+    cluster: Cluster,
+    deployment: Deployment,
     has_late_consumers: bool,
 }
 
@@ -50,69 +49,69 @@ pub fn run(seed: u64) -> Coverage {
     let plan = Arc::new(Plan::new(&mut rng));
     let (checker, stores) =
         (Checker::new(plan.clone()), plan.consumers.iter().map(|_| Store::default()).collect());
-    let books = Books {
+    let model = Model {
         checker,
         stores,
         floors: Default::default(),
         rng: rng.fork(),
         failure_rate: plan.fault_rate / 3,
     };
-    let (ground, around) =
-        (Ground::new(plan.nodes, rng), Surroundings { plan, books: Arc::new(Mutex::new(books)) });
-    World { ground, around, has_late_consumers: false }.run()
+    let (cluster, deployment) =
+        (Cluster::new(plan.nodes, rng), Deployment { plan, model: Arc::new(Mutex::new(model)) });
+    World { cluster, deployment, has_late_consumers: false }.run()
 }
 
 impl World {
     fn run(mut self) -> Coverage {
-        let nodes = 0..self.around.plan.nodes;
-        self.ground.trace(format_args!("{:?}", self.around.plan));
+        let nodes = 0..self.deployment.plan.nodes;
+        self.cluster.trace(format_args!("{:?}", self.deployment.plan));
         nodes.clone().for_each(|node| self.boot(node));
         for step in 0..STEPS {
             if step == STEPS / 3 {
                 self.has_late_consumers = true;
-                self.ground
+                self.cluster
                     .processes
                     .iter_mut()
                     .flatten()
-                    .for_each(|process| process.run_consumers(&self.around, |is_late| is_late));
+                    .for_each(|process| self.deployment.run_consumers(process, |is_late| is_late));
             }
-            let node = self.ground.any_node();
+            let node = self.cluster.any_node();
             match (
-                self.ground.rng.u32(..1000) < self.around.plan.fault_rate,
-                self.ground.rng.u8(..10),
+                self.cluster.rng.u32(..1000) < self.deployment.plan.fault_rate,
+                self.cluster.rng.u8(..10),
             ) {
                 (true, 0 | 1) => {
-                    self.ground.crash(node);
-                    self.ground.count(node, "crash");
+                    self.cluster.crash(node);
+                    self.cluster.count(node, "crash");
                 }
-                (true, 2) if !self.around.plan.is_eager => self.cut_power(node),
-                (true, _) => self.ground.disturb(),
-                (false, 0) if self.ground.processes[node].is_none() => self.boot(node),
+                (true, 2) if !self.deployment.plan.is_eager => self.cut_power(node),
+                (true, _) => self.cluster.disturb(),
+                (false, 0) if self.cluster.processes[node].is_none() => self.boot(node),
                 (false, 0) => self.append(node),
-                (false, _) => self.ground.step(node),
+                (false, _) => self.cluster.step(node),
             }
             self.take_events(node);
         }
 
-        self.ground.end_faults();
-        self.around.books.lock().failure_rate = 0;
+        self.cluster.end_faults();
+        self.deployment.model.lock().failure_rate = 0;
         self.settle();
         // A second round shows that the rings have been freed, and that paths have been found again.
         (0..20).for_each(|_| nodes.clone().for_each(|node| self.append(node)));
         self.settle();
-        let mut coverage = self.ground.finish();
-        coverage.add(&self.around.books.lock().checker.coverage);
+        let mut coverage = self.cluster.finish();
+        coverage.add(&self.deployment.model.lock().checker.coverage);
         coverage
     }
 
     fn boot(&mut self, node: usize) {
-        if self.ground.processes[node].is_none() {
-            let mut process = self.ground.start(node, &self.around.plan.links);
-            let outcome = process.boot(&self.around, self.has_late_consumers);
-            self.ground.processes[node] = Some(process);
+        if self.cluster.processes[node].is_none() {
+            let mut process = self.cluster.start(node, &self.deployment.plan.links);
+            let outcome = self.deployment.boot(&mut process, self.has_late_consumers);
+            self.cluster.processes[node] = Some(process);
             match outcome {
                 Err(Error::Ring(RingError::Io { .. }) | Error::Stopped(Stopped::SyncFailed(_))) => {
-                    self.ground.crash(node)
+                    self.cluster.crash(node)
                 }
                 outcome => outcome.unwrap(),
             }
@@ -120,36 +119,36 @@ impl World {
     }
 
     fn cut_power(&mut self, node: usize) {
-        let mut books = self.around.books.lock();
-        for index in (0..self.around.plan.producers.len())
-            .filter(|&index| self.around.plan.producers[index].node == node)
+        let mut model = self.deployment.model.lock();
+        for index in (0..self.deployment.plan.producers.len())
+            .filter(|&index| self.deployment.plan.producers[index].node == node)
         {
-            books.floors.entry(index).or_default();
+            model.floors.entry(index).or_default();
         }
-        for producer in self.ground.processes[node].iter().flat_map(|process| &process.producers) {
+        for producer in self.cluster.processes[node].iter().flat_map(|process| &process.producers) {
             let is_synced =
                 |&seq: &u64| producer.wait(Seq(seq), Until::Synced, Duration::ZERO).is_ok();
-            books.floors.insert(
+            model.floors.insert(
                 number(producer.name()),
                 (0..=producer.appended().0).rfind(is_synced).unwrap(),
             );
         }
-        for (store, _) in books
+        for (store, _) in model
             .stores
             .iter_mut()
-            .zip(&self.around.plan.consumers)
+            .zip(&self.deployment.plan.consumers)
             .filter(|(_, plan)| plan.node == node)
         {
             store.lose_unsynced();
         }
-        drop(books);
-        self.ground.cut_power(node, true);
+        drop(model);
+        self.cluster.cut_power(node, true);
     }
 
     fn append(&mut self, node: usize) {
-        let rng = &mut self.ground.rng;
+        let rng = &mut self.cluster.rng;
         for producer in
-            self.ground.processes[node].iter_mut().flat_map(|process| &mut process.producers)
+            self.cluster.processes[node].iter_mut().flat_map(|process| &mut process.producers)
         {
             let (count, longest) = (
                 if rng.u8(..4) == 0 { rng.usize(2..5) } else { 1 },
@@ -161,7 +160,9 @@ impl World {
             match producer.append_group(
                 ops.iter().map(|(key, payload)| Draft::new(payload).key(std::slice::from_ref(key))),
             ) {
-                Ok(_) => self.around.books.lock().checker.appended(number(producer.name()), ops),
+                Ok(_) => {
+                    self.deployment.model.lock().checker.appended(number(producer.name()), ops)
+                }
                 Err(AppendError::WouldBlock | AppendError::Stopped(Stopped::SyncFailed(_))) => {}
                 Err(error) => panic!("{error}"),
             }
@@ -169,12 +170,12 @@ impl World {
     }
 
     fn take_events(&mut self, node: usize) {
-        while let Some(event) = self.ground.next_event(node) {
+        while let Some(event) = self.cluster.next_event(node) {
             match event {
-                Event::Waiting { .. } => self.ground.count(node, "long wait"),
+                Event::Waiting { .. } => self.cluster.count(node, "long wait"),
                 Event::ProducerStopped { reason: Stopped::SyncFailed(_), .. } => {
-                    self.ground.crash(node);
-                    self.ground.count(node, "stopped ring");
+                    self.cluster.crash(node);
+                    self.cluster.count(node, "stopped ring");
                 }
                 Event::Halted { .. } | Event::ProducerStopped { .. } => panic!("{event}"),
                 _ => {}
@@ -185,32 +186,32 @@ impl World {
     /// Runs everything fairly, and lets time pass only when nothing else can happen.
     fn settle(&mut self) {
         let (deadline, nodes) =
-            (self.ground.elapsed + Duration::from_secs(300), 0..self.around.plan.nodes);
+            (self.cluster.elapsed + Duration::from_secs(300), 0..self.deployment.plan.nodes);
         loop {
             nodes.clone().for_each(|node| self.boot(node));
-            let has_worked = self.ground.round();
+            let has_worked = self.cluster.round();
             nodes.clone().for_each(|node| self.take_events(node));
-            if !has_worked && self.ground.processes.iter().all(Option::is_some) {
+            if !has_worked && self.cluster.processes.iter().all(Option::is_some) {
                 let Some(owed) = self.undelivered() else { return };
-                assert!(self.ground.elapsed < deadline, "{owed}\n{}", self.ground.describe());
-                self.ground.pass(Duration::from_millis(50));
+                assert!(self.cluster.elapsed < deadline, "{owed}\n{}", self.cluster.describe());
+                self.cluster.pass(Duration::from_millis(50));
             }
         }
     }
 
     /// Something that a consumer lacks, or that a producer has not heard is durable.
     fn undelivered(&self) -> Option<String> {
-        let books = self.around.books.lock();
-        for (consumer, plan) in self.around.plan.consumers.iter().enumerate() {
+        let model = self.deployment.model.lock();
+        for (consumer, plan) in self.deployment.plan.consumers.iter().enumerate() {
             for &producer in &plan.follows {
-                let passed = books.stores[consumer].committed.0.passed[producer];
-                if let Some(seq) = books.checker.next_wanted(consumer, producer, passed) {
+                let passed = model.stores[consumer].committed.0.passed[producer];
+                if let Some(seq) = model.checker.next_wanted(consumer, producer, passed) {
                     return Some(format!("c{consumer} never got op {seq} of p{producer}"));
                 }
             }
         }
         let mut producers =
-            self.ground.processes.iter().flatten().flat_map(|process| &process.producers);
+            self.cluster.processes.iter().flatten().flat_map(|process| &process.producers);
         let held =
             producers.find(|producer| producer.consumers().iter().any(|known| known.pins_ring));
         held.map(|producer| format!("the ring of {} is never freed", producer.name()))

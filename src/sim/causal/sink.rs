@@ -10,7 +10,7 @@ use super::plan::{ConsumerPlan, number};
 use crate::{Checkpoint, Fault, Group, Piece, Position, Sink};
 
 /// What sinks share with the rest of the world.
-pub struct Books {
+pub struct Model {
     pub checker: Checker,
     pub stores: Vec<Store>,
     /// For each producer whose power has failed since it was last opened, the ops known to be synced.
@@ -48,11 +48,11 @@ pub fn snapshot_at(seq: u64) -> Vec<u8> {
 pub struct SimSink {
     pub consumer: usize,
     pub plan: ConsumerPlan,
-    pub books: Arc<Mutex<Books>>,
+    pub model: Arc<Mutex<Model>>,
     pub staged: BTreeMap<String, Vec<u8>>,
 }
 
-impl Books {
+impl Model {
     fn fails(&mut self, what: &'static str) -> Result<(), Fault> {
         if self.rng.u32(..100) >= self.failure_rate {
             return Ok(());
@@ -85,32 +85,32 @@ impl Books {
 
 impl Sink for SimSink {
     fn load(&mut self) -> Result<Checkpoint, Fault> {
-        let books = &mut *self.books.lock();
-        books.fails("failed load").map(|()| books.stores[self.consumer].checkpoint())
+        let model = &mut *self.model.lock();
+        model.fails("failed load").map(|()| model.stores[self.consumer].checkpoint())
     }
 
     fn commit(&mut self, group: Group<'_>) -> Result<(), Fault> {
-        let books = &mut *self.books.lock();
-        let mut effects = books.stores[self.consumer].committed.0;
+        let model = &mut *self.model.lock();
+        let mut effects = model.stores[self.consumer].committed.0;
         for batch in group.batches() {
             let producer = number(batch.producer());
             // A late start may pass anything before its first op.
             if self.plan.is_late && batch.from() == Position::START {
                 effects.passed[producer] =
                     batch.ops().next().map_or(batch.to().seq.0, |first| first.seq().0 - 1);
-                books.checker.coverage.count("late start");
+                model.checker.coverage.count("late start");
             }
             batch.ops().for_each(|op| {
-                books.checker.apply(self.consumer, &mut effects, producer, op.seq().0, op.payload())
+                model.checker.apply(self.consumer, &mut effects, producer, op.seq().0, op.payload())
             });
         }
-        books.store(self.consumer, effects, &group)
+        model.store(self.consumer, effects, &group)
     }
 
     /// A failure takes back the commits since the last sync. Only one sink would know of that.
     fn sync(&mut self) -> Result<(), Fault> {
-        let books = &mut *self.books.lock();
-        let (outcome, store) = (books.fails("failed sync"), &mut books.stores[self.consumer]);
+        let model = &mut *self.model.lock();
+        let (outcome, store) = (model.fails("failed sync"), &mut model.stores[self.consumer]);
         match outcome {
             Ok(()) => store.synced = store.committed.clone(),
             Err(_) if self.plan.lanes == 1 => store.lose_unsynced(),
@@ -120,16 +120,16 @@ impl Sink for SimSink {
     }
 
     fn restore(&mut self, piece: Piece<'_>) -> Result<(), Fault> {
-        let (books, staged) =
-            (&mut *self.books.lock(), self.staged.entry(piece.producer.into()).or_default());
+        let (model, staged) =
+            (&mut *self.model.lock(), self.staged.entry(piece.producer.into()).or_default());
         staged.truncate(if piece.offset == 0 { 0 } else { usize::MAX });
         assert_eq!(piece.offset, staged.len() as u64);
         staged.extend_from_slice(piece.bytes);
-        let Some(end) = piece.end else { return books.fails("failed piece") };
+        let Some(end) = piece.end else { return model.fails("failed piece") };
         let (mut effects, seq) =
-            (books.stores[self.consumer].committed.0, end.advances()[0].to().seq.0);
+            (model.stores[self.consumer].committed.0, end.advances()[0].to().seq.0);
         assert!(*staged == snapshot_at(seq), "a snapshot was changed on the way");
-        books.checker.restored(self.consumer, &mut effects, number(piece.producer), seq);
-        books.store(self.consumer, effects, &end)
+        model.checker.restored(self.consumer, &mut effects, number(piece.producer), seq);
+        model.store(self.consumer, effects, &end)
     }
 }

@@ -15,12 +15,12 @@ use parking_lot::Mutex;
 
 use self::ledger::{Ledger, Store};
 use self::plan::{Mode, Plan, Upheaval};
-use self::roles::{Role, ring_dir};
-use super::ground::Coverage;
-use super::ground::Ground;
+use self::roles::{NodeState, Role, ring_dir};
+use super::cluster::{Cluster, Coverage};
+use crate::base::time::Now;
 use crate::context::Storage;
 use crate::log::tests::{Fault, Volume};
-use crate::{Cause, Epoch, Event, Followed, OnFork, Position, Seq, Stopped};
+use crate::{Cause, Epoch, Error, Event, Followed, OnFork, Position, RingError, Seq, Stopped};
 
 const STEPS: u32 = 3000;
 
@@ -44,7 +44,7 @@ pub const WANTED: &[&str] = &[
 
 struct World {
     plan: Plan,
-    ground: Ground,
+    cluster: Cluster,
     ledger: Arc<Mutex<Ledger>>,
     nodes: Vec<NodeState>,
     /// The node whose history is to win.
@@ -53,18 +53,6 @@ struct World {
     /// Whether anything has happened that may leave a consumer on a losing branch.
     may_fork: bool,
     is_settling: bool,
-}
-
-struct NodeState {
-    role: Role,
-    /// For an origin, the last epoch in its ring.
-    epoch: Epoch,
-    /// Whether its ring may have lost anything since it was last open.
-    has_lost_power: bool,
-    /// For a consumer, where it stood when its process started.
-    loaded: Position,
-    /// How often it has halted at a gap since the faults stopped.
-    gaps: u32,
 }
 
 pub fn run(seed: u64) -> Coverage {
@@ -88,10 +76,10 @@ pub fn run(seed: u64) -> Coverage {
             gaps: 0,
         }
     }));
-    let (ground, ledger) = (Ground::new(plan.nodes, rng), Arc::new(Mutex::new(ledger)));
+    let (cluster, ledger) = (Cluster::new(plan.nodes, rng), Arc::new(Mutex::new(ledger)));
     World {
         plan,
-        ground,
+        cluster,
         ledger,
         nodes,
         origin: 0,
@@ -104,31 +92,31 @@ pub fn run(seed: u64) -> Coverage {
 
 impl World {
     fn run(mut self) -> Coverage {
-        self.ground.trace(format_args!("{:?}", self.plan));
+        self.cluster.trace(format_args!("{:?}", self.plan));
         for _ in 0..STEPS {
             let node =
-                if self.ground.rng.u8(..4) == 0 { self.origin } else { self.ground.any_node() };
+                if self.cluster.rng.u8(..4) == 0 { self.origin } else { self.cluster.any_node() };
             let may_fail = node == 0 || !self.plan.spares_others;
-            match (self.ground.rng.u32(..1000) < self.plan.fault_rate, self.ground.rng.u8(..10)) {
+            match (self.cluster.rng.u32(..1000) < self.plan.fault_rate, self.cluster.rng.u8(..10)) {
                 (true, 0) if may_fail => self.crash(node),
                 (true, 1..=3) if may_fail => self.cut_power(node),
                 (true, 4 | 5) => self.upheave(),
-                (true, _) => self.ground.disturb(),
+                (true, _) => self.cluster.disturb(),
                 (false, 0 | 1) => {
-                    if self.ground.processes[node].is_none() && self.ground.rng.u8(..8) == 0 {
-                        self.ground.hosts[node]
-                            .set_fault(Some((self.ground.rng.u32(..3), Fault::Interrupted)));
+                    if self.cluster.processes[node].is_none() && self.cluster.rng.u8(..8) == 0 {
+                        self.cluster.hosts[node]
+                            .set_fault(Some((self.cluster.rng.u32(..3), Fault::Interrupted)));
                     }
                     self.attend(node);
                     self.mend(node);
                     self.append(node);
                 }
-                (false, _) => self.ground.step(node),
+                (false, _) => self.cluster.step(node),
             }
             self.take_events(node);
         }
 
-        self.ground.end_faults();
+        self.cluster.end_faults();
         (self.ledger.lock().failure_rate, self.is_settling) = (0, true);
         self.choose_a_winner();
         self.settle();
@@ -137,7 +125,7 @@ impl World {
             (0..20).for_each(|_| self.append(self.origin));
             self.settle();
         }
-        self.ground.finish()
+        self.cluster.finish()
     }
 
     fn attend(&mut self, node: usize) {
@@ -145,10 +133,106 @@ impl World {
         self.open(node);
     }
 
+    fn boot(&mut self, node: usize) {
+        if self.cluster.processes[node].is_some() || self.nodes[node].role == Role::Idle {
+            return;
+        }
+        let mut process = self.cluster.start(node, &self.plan.links);
+        let outcome = match self.nodes[node].role {
+            Role::Origin(term) => {
+                roles::recover(&mut process, &self.plan, &mut self.nodes[node], term)
+            }
+            Role::Relay => roles::run_relay(&mut process, &self.plan, &self.nodes),
+            _ => roles::run_consumer(
+                &mut process,
+                &self.plan,
+                &mut self.nodes[node],
+                &self.ledger,
+                &mut self.cluster.rng,
+            ),
+        };
+        self.cluster.processes[node] = Some(process);
+        self.survive(node, outcome);
+    }
+
+    fn survive(&mut self, node: usize, outcome: Result<(), Error>) {
+        match outcome {
+            Ok(()) => {}
+            Err(Error::Stopped(Stopped::Superseded(_))) => self.superseded(node),
+            Err(
+                Error::Ring(RingError::Io { .. })
+                | Error::Stopped(Stopped::SyncFailed(_))
+                | Error::Sink(_),
+            ) => {
+                self.nodes[node].has_lost_power = true;
+                if self.cluster.rng.bool() || self.plan.spares_others && node != 0 {
+                    return self.crash(node);
+                }
+                self.cut_power(node);
+                self.cluster.count(node, "power loss while opening");
+            }
+            Err(error) => panic!("{error}"),
+        }
+    }
+
+    /// Opens the producer if its recovery is over, or if this schedule abandons the silent.
+    fn open(&mut self, node: usize) {
+        let (Role::Origin(term), Some(process)) =
+            (self.nodes[node].role, &mut self.cluster.processes[node])
+        else {
+            return;
+        };
+        let abandons = self.plan.upheaval == Upheaval::Abandon && self.cluster.rng.u8(..4) == 0;
+        let Some(recovery) =
+            process.recovery.take_if(|recovery| abandons || recovery.silent().is_empty())
+        else {
+            return;
+        };
+        let is_abandoned = !recovery.silent().is_empty();
+        self.cluster.pass(Duration::from_micros(1));
+        let parent = self.nodes[node].epoch;
+        let epoch = Epoch { term, ..parent.next(Now::read().wall_us) };
+        if is_abandoned {
+            self.may_fork = true;
+            self.cluster.count(node, "abandon");
+        }
+        let outcome = recovery.abandon().map(|producer| {
+            self.cluster.trace(format_args!(
+                "n{node} opens epoch {epoch} after op {}",
+                producer.appended()
+            ));
+            if producer.handed_back().is_some() {
+                self.cluster.count(node, "hand-back");
+            }
+            if matches!(self.plan.upheaval, Upheaval::None) {
+                let head = Position { epoch: parent, seq: producer.appended() };
+                roles::check_nothing_received_is_lost(&self.cluster, &self.plan, &self.nodes, head);
+            }
+            (self.nodes[node].epoch, self.nodes[node].has_lost_power) = (epoch, false);
+            self.cluster.processes[node].as_mut().unwrap().producers.push(producer);
+        });
+        // A superseded ring is refused before it writes an epoch. After any other failure it may have one.
+        if !matches!(outcome, Err(Error::Stopped(Stopped::Superseded(_)))) {
+            self.ledger.lock().opened(epoch, parent);
+        }
+        self.survive(node, outcome);
+    }
+
+    fn append(&mut self, node: usize) {
+        if let Some(process) = &mut self.cluster.processes[node] {
+            roles::append(
+                process,
+                self.nodes[node].epoch,
+                &mut self.ledger.lock(),
+                &mut self.cluster.rng,
+            );
+        }
+    }
+
     /// A consumer that dies takes with it the tail that it held. A standby keeps that in its copy.
     fn crash(&mut self, node: usize) {
         self.may_fork |= self.plan.mode == Mode::Eager && self.nodes[node].role == Role::Consumer;
-        self.ground.crash(node);
+        self.cluster.crash(node);
     }
 
     fn cut_power(&mut self, node: usize) {
@@ -156,15 +240,15 @@ impl World {
             && self.nodes[node].role == Role::Relay
             && !self.plan.spares_others;
         self.crash(node);
-        let is_reboot = self.ground.rng.bool();
-        self.ground.cut_power(node, is_reboot);
+        let is_reboot = self.cluster.rng.bool();
+        self.cluster.cut_power(node, is_reboot);
         self.nodes[node].has_lost_power = true;
         let store = &mut self.ledger.lock().stores[node];
         store.committed = store.synced.clone();
     }
 
     fn upheave(&mut self) {
-        let copy = self.ground.hosts[0].volumes.lock().get(&ring_dir()).map(Volume::copy);
+        let copy = self.cluster.hosts[0].volumes.lock().get(&ring_dir()).map(Volume::copy);
         let clone = self.plan.nodes - 1;
         match self.plan.upheaval {
             Upheaval::Restore => match self.backup.take() {
@@ -180,51 +264,51 @@ impl World {
     }
 
     fn replace_ring(&mut self, node: usize, volume: Volume, what: &'static str) {
-        self.ground.crash(node);
-        self.ground.hosts[node].volumes.lock().insert(ring_dir(), volume);
+        self.cluster.crash(node);
+        self.cluster.hosts[node].volumes.lock().insert(ring_dir(), volume);
         (self.nodes[node].role, self.nodes[node].has_lost_power, self.may_fork) =
             (Role::Origin(0), true, true);
-        self.ground.count(node, what);
+        self.cluster.count(node, what);
     }
 
     /// The old origin may well be alive. With one standby, no consumer may fork even so.
     fn promote(&mut self) {
-        let node = self.ground.rng.usize(self.plan.relays.clone());
-        self.ground.crash(node);
-        let mut ring = self.ground.hosts[node].open_ring(&ring_dir(), self.plan.ring_len).unwrap();
+        let node = self.cluster.rng.usize(self.plan.relays.clone());
+        self.cluster.crash(node);
+        let mut ring = self.cluster.hosts[node].open_ring(&ring_dir(), self.plan.ring_len).unwrap();
         if ring.promote(1).is_ok() {
             (self.nodes[node].role, self.origin) = (Role::Origin(1), node);
             self.may_fork |= self.plan.mode != Mode::Replicated(1) || node != 1;
-            self.ground.count(node, "promotion");
+            self.cluster.count(node, "promotion");
         }
     }
 
     /// The old origin of a promotion rejoins as a relay. Any other just stops.
     fn superseded(&mut self, node: usize) {
-        self.ground.count(node, "superseded");
+        self.cluster.count(node, "superseded");
         assert!(self.may_fork || node != self.origin, "the one origin is superseded");
-        self.ground.crash(node);
+        self.cluster.crash(node);
         if self.plan.upheaval == Upheaval::Promote
             && node != self.origin
-            && (self.is_settling || self.ground.rng.bool())
+            && (self.is_settling || self.cluster.rng.bool())
         {
             let mut ring =
-                self.ground.hosts[node].open_ring(&ring_dir(), self.plan.ring_len).unwrap();
+                self.cluster.hosts[node].open_ring(&ring_dir(), self.plan.ring_len).unwrap();
             if ring.demote().is_err() {
-                self.ground.hosts[node].volumes.lock().clear();
+                self.cluster.hosts[node].volumes.lock().clear();
             }
             self.nodes[node].role = Role::Relay;
-            self.ground.count(node, "demotion");
+            self.cluster.count(node, "demotion");
         }
     }
 
     /// Stops any clone, has the origin win, and has relays forget one that was promoted.
     fn choose_a_winner(&mut self) {
         if matches!(self.plan.upheaval, Upheaval::Restore | Upheaval::Clone) {
-            self.ground.pass(Duration::from_secs(3600));
+            self.cluster.pass(Duration::from_secs(3600));
             self.nodes[self.plan.nodes - 1].role = Role::Idle;
-            [0, self.plan.nodes - 1].into_iter().for_each(|node| self.ground.crash(node));
-            if self.ground.hosts[0]
+            [0, self.plan.nodes - 1].into_iter().for_each(|node| self.cluster.crash(node));
+            if self.cluster.hosts[0]
                 .open_ring(&ring_dir(), self.plan.ring_len)
                 .unwrap()
                 .promote(1)
@@ -238,19 +322,19 @@ impl World {
             self.may_fork && other != self.origin
                 || self.origin != 0 && self.nodes[other].role == Role::Relay
         });
-        others.for_each(|other| self.ground.crash(other));
+        others.for_each(|other| self.cluster.crash(other));
     }
 
     fn take_events(&mut self, node: usize) {
-        while let Some(event) = self.ground.next_event(node) {
+        while let Some(event) = self.cluster.next_event(node) {
             let is_consumer = self.nodes[node].role == Role::Consumer;
             match event {
                 Event::ProducerStopped { reason: Stopped::Superseded(_), .. } => {
                     self.superseded(node)
                 }
                 Event::ProducerStopped { reason: Stopped::SyncFailed(_), .. } => {
-                    self.ground.crash(node);
-                    self.ground.count(node, "stopped ring");
+                    self.cluster.crash(node);
+                    self.cluster.count(node, "stopped ring");
                 }
                 Event::ProducerStopped { .. } => panic!("{event}"),
                 Event::Refused { reason, .. } if self.is_settling && reason.contains("gap") => {
@@ -258,7 +342,7 @@ impl World {
                 }
                 Event::Resolved { .. } => {
                     assert!(self.may_fork(node), "{event}");
-                    self.ground
+                    self.cluster
                         .count(node, if is_consumer { "fork resolved" } else { "copy cut back" });
                 }
                 Event::Halted { consumer, halt } if consumer == self.plan.name(node) => {
@@ -279,7 +363,7 @@ impl World {
     }
 
     fn followed(&self, node: usize) -> Option<Followed> {
-        self.ground.processes[node].as_ref()?.consumers.first()?.producers().pop()
+        self.cluster.processes[node].as_ref()?.consumers.first()?.producers().pop()
     }
 
     /// Does what the message of a halt tells an operator to.
@@ -307,10 +391,10 @@ impl World {
                 Some(self.common(node, head))
             }
         };
-        self.ground.processes[node].as_ref().unwrap().consumers[0]
+        self.cluster.processes[node].as_ref().unwrap().consumers[0]
             .resolve("p", OnFork::RollBack, common)
             .unwrap();
-        self.ground.count(node, "operator's ruling");
+        self.cluster.count(node, "operator's ruling");
     }
 
     /// The first time, the holder that has the ops may only have been out of reach.
@@ -320,13 +404,13 @@ impl World {
         if self.nodes[node].gaps > 1 {
             assert!(self.may_fork(node), "n{node} has a gap");
             self.ledger.lock().stores[node] = Store::default();
-            self.ground.hosts[node].volumes.lock().clear();
-            self.ground.count(node, "emptied at a gap");
+            self.cluster.hosts[node].volumes.lock().clear();
+            self.cluster.count(node, "emptied at a gap");
         }
     }
 
     fn head(&self) -> Option<Position> {
-        let producer = self.ground.processes[self.origin].as_ref()?.producers.first()?;
+        let producer = self.cluster.processes[self.origin].as_ref()?.producers.first()?;
         Some(Position { epoch: self.nodes[self.origin].epoch, seq: producer.appended() })
     }
 
@@ -338,19 +422,19 @@ impl World {
 
     /// Runs everything fairly, and lets time pass only when nothing else can happen.
     fn settle(&mut self) {
-        let deadline = self.ground.elapsed + Duration::from_secs(300);
+        let deadline = self.cluster.elapsed + Duration::from_secs(300);
         loop {
             (0..self.plan.nodes).for_each(|node| self.attend(node));
-            let has_worked = self.ground.round();
+            let has_worked = self.cluster.round();
             (0..self.plan.nodes).for_each(|node| self.take_events(node));
             if !has_worked {
                 let Some(owed) = self.unsettled() else { return };
-                assert!(self.ground.elapsed < deadline, "{owed}\n{}", self.ground.describe());
-                self.ground.pass(Duration::from_millis(50));
+                assert!(self.cluster.elapsed < deadline, "{owed}\n{}", self.cluster.describe());
+                self.cluster.pass(Duration::from_millis(50));
                 (0..self.plan.nodes).for_each(|node| self.mend(node));
                 // A ring that was opened when it was full writes its epoch record with its first append.
-                if self.ground.elapsed + Duration::from_secs(280) > deadline
-                    && self.ground.rng.u8(..100) == 0
+                if self.cluster.elapsed + Duration::from_secs(280) > deadline
+                    && self.cluster.rng.u8(..100) == 0
                 {
                     self.append(self.origin);
                 }
@@ -377,7 +461,7 @@ impl World {
                 return Some(format!("c{node} stays on another branch"));
             }
         }
-        let producer = &self.ground.processes[self.origin].as_ref()?.producers[0];
+        let producer = &self.cluster.processes[self.origin].as_ref()?.producers[0];
         producer
             .consumers()
             .iter()

@@ -10,8 +10,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::ground::Coverage;
-use super::ground::Ground;
+use super::cluster::{Cluster, Coverage};
 use crate::base::time::Now;
 use crate::context::Storage;
 use crate::jobs::{Job, JobError, NewJob, Queue, Receipt, Tally, Worker};
@@ -38,7 +37,7 @@ pub const WANTED: &[&str] = &[
 ];
 
 struct World {
-    ground: Ground,
+    cluster: Cluster,
     file: Arc<Mutex<disk::File>>,
     lease: Duration,
     capacity: u64,
@@ -75,7 +74,7 @@ pub fn run(seed: u64) -> Coverage {
         [2 * KIB, 1024 * KIB][rng.usize(..2)],
     );
     World {
-        ground: Ground::new(NODES, rng),
+        cluster: Cluster::new(NODES, rng),
         file: Default::default(),
         lease,
         capacity,
@@ -89,42 +88,42 @@ pub fn run(seed: u64) -> Coverage {
 
 impl World {
     fn run(mut self) -> Coverage {
-        let fault_rate = [2, 6, 15][self.ground.rng.usize(..3)];
+        let fault_rate = [2, 6, 15][self.cluster.rng.usize(..3)];
         (0..NODES).for_each(|node| self.boot(node));
         for _ in 0..STEPS {
-            let node = self.ground.any_node() * usize::from(self.ground.rng.u8(..4) > 0);
-            match (self.ground.rng.u32(..1000) < fault_rate, self.ground.rng.u8(..10)) {
+            let node = self.cluster.any_node() * usize::from(self.cluster.rng.u8(..4) > 0);
+            match (self.cluster.rng.u32(..1000) < fault_rate, self.cluster.rng.u8(..10)) {
                 (true, 0 | 1) => self.crash(node),
                 (true, 2) => self.cut_power(),
                 (true, 3..=5) => {
-                    let time = self.lease.mul_f64(2.0 * self.ground.rng.f64());
-                    self.ground.freeze(node, time);
+                    let time = self.lease.mul_f64(2.0 * self.cluster.rng.f64());
+                    self.cluster.freeze(node, time);
                 }
                 (true, 6) => self.file.lock().fails_next_sync = true,
-                (true, _) => self.ground.disturb(),
-                (false, 0 | 1) if self.ground.is_frozen(node) => {}
-                (false, 0) if self.ground.processes[node].is_none() => self.boot(node),
+                (true, _) => self.cluster.disturb(),
+                (false, 0 | 1) if self.cluster.is_frozen(node) => {}
+                (false, 0) if self.cluster.processes[node].is_none() => self.boot(node),
                 (false, 0) if node == 0 => self.produce(),
                 (false, 0 | 1) => self.work(node),
-                (false, _) => self.ground.step(node),
+                (false, _) => self.cluster.step(node),
             }
             self.take_events(node);
         }
         self.settle();
         (0..NODES).for_each(|node| self.kill(node));
-        self.ground.finish()
+        self.cluster.finish()
     }
 
     fn boot(&mut self, node: usize) {
-        let mut process = self.ground.start(node, &LINKS);
+        let mut process = self.cluster.start(node, &LINKS);
         if node > 0 {
-            let prefetch = [0, 2, 16][self.ground.rng.usize(..3)];
+            let prefetch = [0, 2, 16][self.cluster.rng.usize(..3)];
             let worker = Worker::builder("q").prefetch(prefetch).run(&process.node).unwrap();
             self.hands.insert(
                 node,
                 Hands { worker, jobs: Vec::new(), completions: Vec::new(), renewals: Vec::new() },
             );
-            return self.ground.processes[node] = Some(process);
+            return self.cluster.processes[node] = Some(process);
         }
         let pause = Duration::from_millis(20);
         let queue = Queue::builder("q")
@@ -136,7 +135,7 @@ impl World {
         let ring = process.host.open_ring("p".as_ref(), 8 * KIB).ok();
         process.producers.extend(ring.and_then(|ring| process.node.producer("p", ring).ok()));
         let appended = process.producers.first().map(|producer| producer.appended().0 as usize);
-        self.ground.processes[0] = Some(process);
+        self.cluster.processes[0] = Some(process);
         match appended.filter(|_| self.queue.is_some()) {
             // A power loss takes ops that were never synced, which no worker can have had.
             Some(appended) => {
@@ -151,7 +150,7 @@ impl World {
             self.file.lock().crash();
             self.queue = None;
         }
-        self.ground.crash(node);
+        self.cluster.crash(node);
         for job in self.hands.remove(&node).into_iter().flat_map(|hands| hands.jobs) {
             let entry = &mut self.ledger[job.id().seq.0 as usize - 1];
             entry.orphaned_until = entry.orphaned_until.max(job.expires());
@@ -160,17 +159,17 @@ impl World {
 
     fn crash(&mut self, node: usize) {
         self.kill(node);
-        self.ground.count(node, "crash");
+        self.cluster.count(node, "crash");
     }
 
     fn cut_power(&mut self) {
         self.kill(0);
-        self.file.lock().cut_power(&mut self.ground.rng.fork());
-        self.ground.cut_power(0, true);
+        self.file.lock().cut_power(&mut self.cluster.rng.fork());
+        self.cluster.cut_power(0, true);
     }
 
     fn produce(&mut self) {
-        let (rng, Some(process)) = (&mut self.ground.rng, &mut self.ground.processes[0]) else {
+        let (rng, Some(process)) = (&mut self.cluster.rng, &mut self.cluster.processes[0]) else {
             return;
         };
         for _ in 0..rng.usize(..3) {
@@ -190,9 +189,9 @@ impl World {
             .iter()
             .any(|queue| queue.stall.as_ref().is_some_and(|stall| stall.detail.contains("full")))
         {
-            self.ground.count(0, "full queue");
+            self.cluster.count(0, "full queue");
         }
-        if self.ground.rng.u8(..30) == 0 {
+        if self.cluster.rng.u8(..30) == 0 {
             self.replay();
         }
     }
@@ -207,14 +206,14 @@ impl World {
             );
             entry.last_attempt = 1;
             if letters.replay([&letter.id]) == Ok(1) {
-                self.ground.count(0, "replayed");
+                self.cluster.count(0, "replayed");
             }
         }
     }
 
     fn work(&mut self, node: usize) {
         let Some(hands) = self.hands.get_mut(&node) else { return };
-        let (rng, mut counts) = (&mut self.ground.rng, Vec::new());
+        let (rng, mut counts) = (&mut self.cluster.rng, Vec::new());
         hands.completions.retain(|(index, receipt)| {
             counts.push(match receipt.wait(Duration::ZERO) {
                 Ok(()) => {
@@ -261,7 +260,7 @@ impl World {
             counts.extend((job.attempt() > 1).then_some("later attempt"));
             self.hands.entry(node).and_modify(|hands| hands.jobs.push(job));
         }
-        counts.into_iter().for_each(|what| self.ground.count(node, what));
+        counts.into_iter().for_each(|what| self.cluster.count(node, what));
     }
 
     fn check_new(&mut self, job: &Job) {
@@ -286,10 +285,10 @@ impl World {
     }
 
     fn take_events(&mut self, node: usize) {
-        while let Some(event) = self.ground.next_event(node) {
+        while let Some(event) = self.cluster.next_event(node) {
             match event {
                 Event::ProducerStopped { .. } => self.kill(node),
-                Event::TaskFailing { .. } => self.ground.count(node, "failed store"),
+                Event::TaskFailing { .. } => self.cluster.count(node, "failed store"),
                 Event::Halted { .. } => panic!("{event}"),
                 _ => {}
             }
@@ -297,17 +296,17 @@ impl World {
     }
 
     fn settle(&mut self) {
-        self.ground.end_faults();
+        self.cluster.end_faults();
         (self.is_calm, self.file.lock().fails_next_sync) = (true, false);
-        let deadline = self.ground.elapsed + Duration::from_secs(120);
+        let deadline = self.cluster.elapsed + Duration::from_secs(120);
         let tally = loop {
             for node in 0..NODES {
-                if self.ground.processes[node].is_none() {
+                if self.cluster.processes[node].is_none() {
                     self.boot(node);
                 }
                 self.work(node);
             }
-            while self.ground.round() {}
+            while self.cluster.round() {}
             (0..NODES).for_each(|node| self.take_events(node));
             match self.queue.as_ref().map(Queue::tally) {
                 Some(tally @ Tally { waiting: 0, leased: 0, .. })
@@ -320,13 +319,13 @@ impl World {
                     self.replay()
                 }
                 tally => assert!(
-                    self.ground.elapsed < deadline,
+                    self.cluster.elapsed < deadline,
                     "{tally:?} of {}\n{}",
                     self.ledger.len(),
-                    self.ground.describe()
+                    self.cluster.describe()
                 ),
             }
-            self.ground.pass(Duration::from_millis(20));
+            self.cluster.pass(Duration::from_millis(20));
         };
         (1..NODES).for_each(|node| self.work(node));
         let dead = self.queue.as_ref().unwrap().dead_letters().list(None).unwrap();
@@ -342,6 +341,6 @@ impl World {
                 "job {index}: {entry:?}"
             );
         }
-        dead.iter().for_each(|_| self.ground.count(0, "dead"));
+        dead.iter().for_each(|_| self.cluster.count(0, "dead"));
     }
 }

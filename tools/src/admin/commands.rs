@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::bail;
 use oncewire::OnFork;
-use oncewire::status::{ConsumerStatus, StallCause, Status};
+use oncewire::status::{ConsumerStatus, StallCause};
 
 use super::client::{Client, Way};
 use super::report::Report;
@@ -87,7 +87,7 @@ fn choose(
     target: &Target,
     what: &str,
     given: Names<'_>,
-    fits: impl Fn(&Status) -> bool,
+    fits: impl Fn(&Report) -> bool,
 ) -> anyhow::Result<(Client, Way, Report)> {
     let client = Client::new(target)?;
     let mut found = client.survey()?.found;
@@ -102,7 +102,7 @@ fn choose(
 }
 
 pub fn forget(Forget { consumer, producer, target }: &Forget) -> anyhow::Result<()> {
-    let fits = |status: &Status| {
+    let fits = |status: &Report| {
         status.producers.iter().any(|held| find(&held.consumers, consumer, producer).is_some())
     };
     let what = format!("ops of {producer:?} kept for {consumer:?}");
@@ -121,21 +121,15 @@ pub fn retire(Retire { producer, undo, target }: &Retire) -> anyhow::Result<()> 
     oncewire::check_name(producer)?;
     let given = Names { producer, consumer: None };
     if *undo {
-        // A producer that is held back, as one that may have been forgotten, shows as paused.
-        let is_held_back = |one: &ConsumerStatus| {
-            one.producer == *producer
-                && one.stall.as_ref().is_some_and(|stall| stall.cause == StallCause::Paused)
-        };
-        let fits = |status: &Status| {
-            status.retired.contains(producer) || status.consumers.iter().any(is_held_back)
-        };
+        let fits =
+            |node: &Report| node.retired.contains(producer) || node.held_back.contains(producer);
         let (client, way, status) = choose(target, &format!("retired {producer:?}"), given, fits)?;
         client.ask(&way, &Request::Reinstate { producer: producer.clone() })?;
         say(format_args!("at node {:?}, new ops wait for {producer:?} again", status.node));
         return Ok(());
     }
     let is_named = target.node.is_some() || !target.addresses.is_empty();
-    let is_met = |status: &Status| status.consumers.iter().any(|one| one.producer == *producer);
+    let is_met = |status: &Report| status.consumers.iter().any(|one| one.producer == *producer);
     let what = format!("a consumer that waits for {producer:?}");
     let (client, way, status) = choose(target, &what, given, |status| is_named || is_met(status))?;
     client.ask(&way, &Request::Retire { producer: producer.clone() })?;
@@ -175,7 +169,7 @@ pub fn mend(
     let what = format!(
         "such a consumer of {producer:?} (for one that is stopped, give its sink and a link)"
     );
-    let fits = |status: &Status| status.consumers.iter().any(|one| is_meant(&one));
+    let fits = |status: &Report| status.consumers.iter().any(|one| is_meant(&one));
     let (client, way, before) = choose(target, &what, Names { producer, consumer }, fits)?;
     let names = Vec::from_iter(before.consumers.iter().filter(is_meant).map(|one| &one.consumer));
     let [consumer] = names[..] else {

@@ -8,7 +8,7 @@ use std::path::Path;
 use indicatif::HumanCount;
 use oncewire::Node;
 use oncewire::jobs::{Queue, Tally};
-use oncewire::status::Status;
+use oncewire::status::{Obstacle, Status};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
@@ -55,6 +55,9 @@ pub struct Report {
     /// A healthy node has none.
     #[serde(default)]
     pub problems: Vec<String>,
+    /// The producers that a consumer holds back until they are reinstated.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub held_back: Vec<String>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -78,7 +81,11 @@ impl Report {
         problems.extend(PROBLEMS.lock().values().cloned());
         let running = QUEUES.lock().clone();
         let queues = running.iter().map(|(queue, store)| measure(queue, *store, &mut problems));
-        Self { queues: queues.collect(), status, problems }
+        let held_back = status.consumers.iter().filter(|one| {
+            one.stall.as_ref().is_some_and(|stall| stall.obstacle == Some(Obstacle::MaybeForgotten))
+        });
+        let held_back = held_back.map(|one| one.producer.clone()).collect();
+        Self { queues: queues.collect(), status, problems, held_back }
     }
 
     /// A node of the first release gives no verdict of its own.

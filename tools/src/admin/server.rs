@@ -85,26 +85,36 @@ fn handle(node: &Node, request: Request) -> Reply<()> {
     let find = |name: &str| {
         node.find_consumer(name).ok_or_else(|| format!("it runs no consumer called {name:?}"))
     };
-    let outcome = match &request {
+    let (outcome, deed) = match &request {
         Request::Status => return Ok(()),
-        Request::Forget { producer, consumer } if node.forget(producer, consumer) => Ok(()),
+        Request::Forget { producer, consumer } if node.forget(producer, consumer) => {
+            (Ok(()), format!("keep no more ops of {producer:?} for {consumer:?}"))
+        }
         Request::Forget { producer, consumer } => {
             return Err(format!("it keeps no ops of {producer:?} for {consumer:?}"));
         }
-        Request::Retire { producer } => node.retire(producer),
-        Request::Reinstate { producer } if node.reinstate(producer) => Ok(()),
+        Request::Retire { producer } => (node.retire(producer), format!("retire {producer:?}")),
+        Request::Reinstate { producer } if node.reinstate(producer) => {
+            (Ok(()), format!("reinstate {producer:?}"))
+        }
         Request::Reinstate { producer } => return Err(format!("{producer:?} is not retired")),
         Request::Dead { .. } => return Err(UNKNOWN.into()),
         Request::Skip { consumer, producer, through } => {
-            find(consumer)?.skip(producer, Seq(*through))
+            let deed = format!("have {consumer:?} skip through op {through} of {producer:?}");
+            (find(consumer)?.skip(producer, Seq(*through)), deed)
         }
-        Request::Resolve { consumer, producer, rolls_back, at } => find(consumer)?.resolve(
-            producer,
-            if *rolls_back { OnFork::RollBack } else { OnFork::Continue },
-            at.map(Seq),
-        ),
+        Request::Resolve { consumer, producer, rolls_back, at } => {
+            let (policy, verb) = if *rolls_back {
+                (OnFork::RollBack, "roll back")
+            } else {
+                (OnFork::Continue, "continue")
+            };
+            let place = at.map_or("its fork".into(), |seq| format!("op {seq}"));
+            let deed = format!("have {consumer:?} {verb} at {place} in {producer:?}");
+            (find(consumer)?.resolve(producer, policy, at.map(Seq)), deed)
+        }
     };
     outcome
-        .map(|()| say(format_args!("an operator has asked: {request:?}")))
+        .map(|()| say(format_args!("an operator has asked to {deed}")))
         .map_err(|error| error.to_string())
 }

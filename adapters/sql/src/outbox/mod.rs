@@ -10,7 +10,7 @@ mod packing;
 
 use std::fmt;
 use std::task::Waker;
-use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, Instant, SystemTime};
 
 use oncewire::source::{Opened, Page, Source};
 use oncewire::status::Backlog;
@@ -18,10 +18,11 @@ use oncewire::{Fault, Seq};
 
 use self::gauges::Gauges;
 pub(crate) use self::numbering::micros;
-use self::numbering::{Ids, ProducerRow};
+use self::numbering::{Ids, Numbered, ProducerRow};
+use self::packing::LogRow;
 use crate::DatabaseError;
 use crate::database::{Database, Lock, Mode, Role, Value, apart};
-use crate::session::Session;
+use crate::session::{Session, Tx};
 
 /// About what a batch holds.
 const READ_LEN: i64 = 256 << 10;
@@ -45,6 +46,8 @@ pub struct Outbox<D: Database> {
     /// What is left of the pass under way, and when the last pass began.
     pass: Option<Ids>,
     pass_began: Option<Instant>,
+    /// Consumers that keep up are served from this, with no query.
+    latest: Numbered,
     /// Since when another writer has kept it from numbering rows.
     blocked_since: Option<Instant>,
     gauges: Gauges,
@@ -64,6 +67,7 @@ impl<D: Database> Outbox<D> {
             row: ProducerRow::default(),
             pass: None,
             pass_began: None,
+            latest: Numbered::default(),
             blocked_since: None,
             gauges: Gauges::default(),
         })
@@ -91,18 +95,10 @@ impl<D: Database> Outbox<D> {
         self
     }
 
-    /// Begins a pass over the rows that are committed now, if there are any.
-    fn begin_pass(&mut self) -> Result<(), Fault> {
+    /// Whether rows are to gather for longer before the next pass.
+    fn is_gathering(&self) -> bool {
         let is_polled = self.lock.as_ref().is_some_and(|lock| lock.is_polled());
-        if is_polled && self.pass_began.is_some_and(|began| began.elapsed() < BUSY_GAP) {
-            return Ok(());
-        }
-        let sql = "SELECT id FROM oncewire_outbox WHERE producer = $1 ORDER BY id DESC LIMIT 1";
-        let producer = [Value::Text(&self.row.name)];
-        let last = self.session.try_transact(Mode::Read, |tx| tx.int(sql, &producer))?.flatten();
-        self.pass = last.map(|last| Ids { after: i64::MIN, last });
-        self.pass_began = last.map(|_| Instant::now()).or(self.pass_began);
-        Ok(())
+        is_polled && self.pass_began.is_some_and(|began| began.elapsed() < BUSY_GAP)
     }
 }
 
@@ -112,21 +108,36 @@ impl<D: Database> Source for Outbox<D> {
         let Some(lock) = &self.lock else { return Ok(None) };
         self.row = self.session.transact(Mode::Read, |tx| ProducerRow::read(tx, producer))?;
         (self.pass, self.blocked_since, self.gauges) = (None, None, Gauges::default());
+        self.latest = Numbered::default();
         Ok(Some(lock.explain_waits(Opened::new(self.row.state.clone(), Seq(self.row.head)))))
     }
 
     fn advance(&mut self) -> Result<Seq, Fault> {
-        let began = Instant::now();
-        if self.pass.is_none() {
-            self.begin_pass()?;
+        if self.pass.is_none() && self.is_gathering() {
+            return Ok(Seq(self.row.head));
         }
-        let Some(ids) = self.pass else { return Ok(Seq(self.row.head)) };
-        let numbered = self
-            .session
-            .try_transact(Mode::Durable, |tx| self.row.number(tx, ids, self.is_causal))?;
-        self.blocked_since = numbered.is_none().then(|| self.blocked_since.unwrap_or(began));
-        if let Some(numbered) = numbered {
-            (self.row.head, self.pass) = numbered;
+        let began = Instant::now();
+        let Self { session, row, pass, pass_began, is_causal, .. } = self;
+        let mut find_rows = |tx: &mut Tx<'_, '_, D>, producer: &str| {
+            if pass.is_none() {
+                *pass = Ids::committed(tx, producer)?;
+                *pass_began = pass.map(|_| began).or(*pass_began);
+            }
+            Ok(*pass)
+        };
+        // Where a writer shuts out all others, the outbox becomes one only if there are rows.
+        if D::IS_EXCLUSIVE
+            && session.try_transact(Mode::Read, |tx| find_rows(tx, &row.name))?.flatten().is_none()
+        {
+            return Ok(Seq(row.head));
+        }
+        let outcome = session.try_transact(Mode::Durable, |tx| {
+            find_rows(tx, &row.name)?.map(|ids| row.number(tx, ids, *is_causal)).transpose()
+        })?;
+        self.blocked_since = outcome.is_none().then(|| self.blocked_since.unwrap_or(began));
+        if let Some(Some(numbered)) = outcome {
+            (self.latest, self.pass) = numbered;
+            self.row.head = self.latest.last();
             // The application's writers only look now and then whether the lock is free.
             if D::IS_EXCLUSIVE && self.pass.is_some() {
                 std::thread::sleep(began.elapsed().min(Duration::from_millis(100)) / 8);
@@ -137,6 +148,15 @@ impl<D: Database> Source for Outbox<D> {
 
     fn read(&mut self, after: Seq, page: &mut Page<'_>) -> Result<(), Fault> {
         let (producer, mut next) = (Value::Text(&self.row.name), after.0 + 1);
+        if (self.latest.after..self.latest.last()).contains(&after.0) {
+            let Numbered { at_us, ref clock, .. } = self.latest;
+            for ([after, _], ops) in self.latest.rows().filter(|([_, last], _)| *last > after.0) {
+                if !(LogRow { after, at_us, clock, ops }).fill(page, &mut next)? {
+                    break;
+                }
+            }
+            return Ok(());
+        }
         self.session.transact(Mode::Read, |tx| {
             let (mut last, mut len) = (0, 0);
             let sizes = "SELECT last_seq, length(ops) + length(clock) + 20 * (last_seq - after_seq) FROM oncewire_log \
@@ -151,21 +171,8 @@ impl<D: Database> Source for Outbox<D> {
             let rows = "SELECT after_seq, numbered_us, clock, ops FROM oncewire_log \
                 WHERE producer = $1 AND last_seq > $2 AND last_seq <= $3 ORDER BY last_seq";
             tx.query(rows, &[producer, Value::count(after.0), Value::Int(last)], |row| {
-                let (mut seq, mut clock, mut ops) = (row.int(0)? as u64, row.bytes(2)?.unwrap_or_default(), row.bytes(3)?.unwrap_or_default());
-                page.appended_at(UNIX_EPOCH + Duration::from_micros(row.int(1)?.try_into()?));
-                while !clock.is_empty() {
-                    let (producer, position) = packing::take_entry(&mut clock)?;
-                    page.depend_on(producer, position)?;
-                }
-                while !ops.is_empty() {
-                    let op = packing::take_op(&mut ops)?;
-                    seq = seq.wrapping_add(1);
-                    if seq > next || seq == next && !page.push(op.draft())? {
-                        return Ok(false);
-                    }
-                    next += u64::from(seq == next);
-                }
-                Ok(true)
+                let (clock, ops) = (row.bytes(2)?.unwrap_or_default(), row.bytes(3)?.unwrap_or_default());
+                LogRow { after: row.int(0)? as u64, at_us: row.int(1)?, clock, ops }.fill(page, &mut next)
             })
         })
     }

@@ -29,6 +29,42 @@ pub(super) struct Ids {
     pub last: i64,
 }
 
+impl Ids {
+    /// Those of the rows that are committed now, if there are any.
+    pub fn committed<D: Database>(
+        tx: &mut Tx<'_, '_, D>,
+        producer: &str,
+    ) -> Result<Option<Self>, Fault> {
+        let sql = "SELECT id FROM oncewire_outbox WHERE producer = $1 ORDER BY id DESC LIMIT 1";
+        Ok(tx.int(sql, &[Value::Text(producer)])?.map(|last| Self { after: i64::MIN, last }))
+    }
+}
+
+/// The rows that one transaction has added to `oncewire_log`.
+#[derive(Default)]
+pub(super) struct Numbered {
+    /// The seq before their first op.
+    pub after: u64,
+    pub at_us: i64,
+    pub clock: Vec<u8>,
+    pub rows: Vec<Packed>,
+}
+
+impl Numbered {
+    /// The seq of their last op.
+    pub fn last(&self) -> u64 {
+        self.after + self.rows.iter().map(|packed| packed.count).sum::<u64>()
+    }
+
+    /// Each row's ops, with the seqs before the first of them and of the last.
+    pub fn rows(&self) -> impl Iterator<Item = ([u64; 2], &[u8])> {
+        self.rows.iter().scan(self.after, |head, packed| {
+            let after = std::mem::replace(head, *head + packed.count);
+            Some(([after, *head], &packed.bytes[..]))
+        })
+    }
+}
+
 /// A producer's row as this node last read or wrote it.
 ///
 /// Every write is a compare-and-set on it. A node that takes over begins by changing the state, so
@@ -103,13 +139,13 @@ impl ProducerRow {
         self.write(tx, self.head, Some(state))
     }
 
-    /// Numbers the next rows of a pass. Returns the new head, and what is left of the pass.
+    /// Numbers the next rows of a pass. Returns them, and what is left of the pass.
     pub fn number<D: Database>(
         &mut self,
         tx: &mut Tx<'_, '_, D>,
         ids: Ids,
         is_causal: bool,
-    ) -> Result<(u64, Option<Ids>), Fault> {
+    ) -> Result<(Numbered, Option<Ids>), Fault> {
         let has_headers = self.is_current(tx)?;
         let (producer, after) = (Value::Text(&self.name), Value::Int(ids.after));
         let (mut rows, mut last_id, mut len) = (Vec::<Packed>::new(), ids.after, 0);
@@ -133,16 +169,15 @@ impl ProducerRow {
 
         let clock =
             if is_causal { packing::pack_clock(&positions::merged(tx)?) } else { Vec::new() };
-        let (now, mut head) = (Value::Int(micros(SystemTime::now())), self.head);
-        for packed in &rows {
+        let numbered = Numbered { after: self.head, at_us: micros(SystemTime::now()), clock, rows };
+        for (seqs, ops) in numbered.rows() {
             let insert = "INSERT INTO oncewire_log (producer, after_seq, last_seq, numbered_us, clock, ops) \
                 VALUES ($1, $2, $3, $4, $5, $6)";
-            let [after, last] = [head, head + packed.count].map(Value::count);
-            let [clock, ops] = [&clock, &packed.bytes].map(|bytes| Value::bytes(bytes));
+            let ([after, last], now) = (seqs.map(Value::count), Value::Int(numbered.at_us));
+            let [clock, ops] = [&numbered.clock, ops].map(Value::bytes);
             tx.execute(insert, &[Value::Text(&self.name), after, last, now, clock, ops])?;
-            head += packed.count;
         }
-        Ok((head, (deleted > 0 && last_id < ids.last).then_some(Ids { after: last_id, ..ids })))
+        Ok((numbered, (deleted > 0 && last_id < ids.last).then_some(Ids { after: last_id, ..ids })))
     }
 }
 

@@ -1,8 +1,10 @@
 //! How numbered ops and their clock are packed in a row of `oncewire_log`.
 
 use std::collections::BTreeMap;
+use std::time::{Duration, UNIX_EPOCH};
 
 use bytes::{Buf, BufMut};
+use oncewire::source::Page;
 use oncewire::{Draft, Epoch, Fault, Position, Seq};
 
 use crate::headers;
@@ -48,24 +50,55 @@ impl Packed {
     }
 }
 
+/// A row of `oncewire_log`.
+pub(crate) struct LogRow<'a> {
+    /// The seq before its first op.
+    pub after: u64,
+    pub at_us: i64,
+    pub clock: &'a [u8],
+    pub ops: &'a [u8],
+}
+
+impl LogRow<'_> {
+    /// Adds its ops from seq `next` on to a page, and moves `next` past them. Returns whether the
+    /// following row could add more.
+    pub fn fill(mut self, page: &mut Page<'_>, next: &mut u64) -> Result<bool, Fault> {
+        page.appended_at(UNIX_EPOCH + Duration::from_micros(self.at_us.try_into()?));
+        while !self.clock.is_empty() {
+            let (producer, position) = take_entry(&mut self.clock)?;
+            page.depend_on(producer, position)?;
+        }
+        let mut seq = self.after;
+        while !self.ops.is_empty() {
+            let op = take_op(&mut self.ops)?;
+            seq = seq.wrapping_add(1);
+            if seq > *next || seq == *next && !page.push(op.draft())? {
+                return Ok(false);
+            }
+            *next += u64::from(seq == *next);
+        }
+        Ok(true)
+    }
+}
+
 fn take<'a>(bytes: &mut &'a [u8], len: usize) -> Result<&'a [u8], Fault> {
     Ok(bytes.split_off(..len).ok_or(DAMAGED)?)
 }
 
-pub(crate) struct StoredOp<'a> {
+struct StoredOp<'a> {
     key: Option<&'a [u8]>,
     headers: Vec<(&'a str, &'a [u8])>,
     payload: &'a [u8],
 }
 
 impl StoredOp<'_> {
-    pub fn draft(&self) -> Draft<'_> {
+    fn draft(&self) -> Draft<'_> {
         let op = Draft::new(self.payload).headers(&self.headers);
         self.key.map_or(op, |key| op.key(key))
     }
 }
 
-pub(crate) fn take_op<'a>(bytes: &mut &'a [u8]) -> Result<StoredOp<'a>, Fault> {
+fn take_op<'a>(bytes: &mut &'a [u8]) -> Result<StoredOp<'a>, Fault> {
     let mut lengths = take(bytes, 8)?;
     let (key_len, len) = (lengths.get_u32_le(), lengths.get_u32_le());
     let headers_len = if len & HAS_HEADERS == 0 { 0 } else { take(bytes, 2)?.get_u16_le() };
@@ -86,7 +119,7 @@ pub(crate) fn pack_clock(clock: &BTreeMap<String, Position>) -> Vec<u8> {
     bytes
 }
 
-pub(crate) fn take_entry<'a>(bytes: &mut &'a [u8]) -> Result<(&'a str, Position), Fault> {
+fn take_entry<'a>(bytes: &mut &'a [u8]) -> Result<(&'a str, Position), Fault> {
     let len = take(bytes, 1)?[0];
     let (producer, mut numbers) =
         (str::from_utf8(take(bytes, len.into())?).map_err(|_| DAMAGED)?, take(bytes, 20)?);

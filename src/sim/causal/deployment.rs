@@ -7,27 +7,27 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::plan::{Plan, number};
-use super::sink::{Books, SimSink, snapshot_at};
+use super::sink::{Model, SimSink, snapshot_at};
 use crate::context::Storage;
 use crate::sim::process::Process;
 use crate::{DependsOn, Error, Filter, Release, Seq, Start};
 
-/// What every node is given.
-pub struct Surroundings {
+/// The plan, and the model that every node's sinks and producers answer to.
+pub struct Deployment {
     pub plan: Arc<Plan>,
-    pub books: Arc<Mutex<Books>>,
+    pub model: Arc<Mutex<Model>>,
 }
 
-impl Process {
+impl Deployment {
     /// Consumers come first, so that their sinks are loaded before any append.
-    pub(super) fn boot(&mut self, around: &Surroundings, with_late: bool) -> Result<(), Error> {
-        let (plan, node) = (around.plan.clone(), self.number);
-        self.run_consumers(around, |is_late| with_late || !is_late);
+    pub fn boot(&self, process: &mut Process, with_late: bool) -> Result<(), Error> {
+        let (plan, node) = (self.plan.clone(), process.number);
+        self.run_consumers(process, |is_late| with_late || !is_late);
         (0..plan.producers.len())
             .filter(|&index| plan.producers[index].node == node)
-            .try_for_each(|index| self.open_producer(index, around))?;
+            .try_for_each(|index| self.open_producer(process, index))?;
         if plan.relays.contains(&node) {
-            let relay = self.node.relay(&format!("r{node}")).window(plan.relay_window).setup(
+            let relay = process.node.relay(&format!("r{node}")).window(plan.relay_window).setup(
                 move |producer, ring| {
                     let expected = plan.expected(node, number(producer));
                     expected.iter().for_each(|name| ring.expect_consumer(name).unwrap());
@@ -37,23 +37,23 @@ impl Process {
                     }
                 },
             );
-            self.consumers.push(relay.run("relay", around.plan.ring_len)?);
+            process.consumers.push(relay.run("relay", self.plan.ring_len)?);
         }
         Ok(())
     }
 
-    pub(super) fn run_consumers(&mut self, around: &Surroundings, is_due: impl Fn(bool) -> bool) {
-        let failure_rate = mem::take(&mut around.books.lock().failure_rate);
-        for (index, plan) in around
+    pub fn run_consumers(&self, process: &mut Process, is_due: impl Fn(bool) -> bool) {
+        let failure_rate = mem::take(&mut self.model.lock().failure_rate);
+        for (index, plan) in self
             .plan
             .consumers
             .iter()
             .enumerate()
-            .filter(|(_, plan)| plan.node == self.number && is_due(plan.is_late))
+            .filter(|(_, plan)| plan.node == process.number && is_due(plan.is_late))
         {
-            let past = around.books.lock().stores[index].committed.0.past;
-            around.books.lock().checker.seen[index] = past;
-            let mut builder = self
+            let past = self.model.lock().stores[index].committed.0.past;
+            self.model.lock().checker.seen[index] = past;
+            let mut builder = process
                 .node
                 .consumer(&format!("c{index}"))
                 .from("nobody")
@@ -74,38 +74,38 @@ impl Process {
             let sink = |_| SimSink {
                 consumer: index,
                 plan: plan.clone(),
-                books: around.books.clone(),
+                model: self.model.clone(),
                 staged: Default::default(),
             };
-            self.consumers.push(builder.run_lanes((0..plan.lanes).map(sink)).unwrap());
+            process.consumers.push(builder.run_lanes((0..plan.lanes).map(sink)).unwrap());
         }
-        around.books.lock().failure_rate = failure_rate;
+        self.model.lock().failure_rate = failure_rate;
     }
 
-    fn open_producer(&mut self, index: usize, around: &Surroundings) -> Result<(), Error> {
-        let (name, plan) = (format!("p{index}"), &around.plan.producers[index]);
-        let mut ring = self.host.open_ring(name.as_ref(), around.plan.ring_len)?;
-        let (mut books, appended) = (around.books.lock(), ring.appended().0);
-        let count = books.checker.count(index);
+    fn open_producer(&self, process: &mut Process, index: usize) -> Result<(), Error> {
+        let (name, plan) = (format!("p{index}"), &self.plan.producers[index]);
+        let mut ring = process.host.open_ring(name.as_ref(), self.plan.ring_len)?;
+        let (mut model, appended) = (self.model.lock(), ring.appended().0);
+        let count = model.checker.count(index);
         assert!(
-            (books.floors.get(&index).copied().unwrap_or(count)..=count).contains(&appended),
+            (model.floors.get(&index).copied().unwrap_or(count)..=count).contains(&appended),
             "an op is lost"
         );
-        books.checker.lost_after(index, appended);
-        drop(books);
-        ring.set_release(if around.plan.is_eager { Release::Eager } else { Release::Synced })?;
-        let expected = around.plan.expected(self.number, index);
+        model.checker.lost_after(index, appended);
+        drop(model);
+        ring.set_release(if self.plan.is_eager { Release::Eager } else { Release::Synced })?;
+        let expected = self.plan.expected(process.number, index);
         expected.iter().for_each(|consumer| ring.expect_consumer(consumer).unwrap());
         if plan.overwrites {
-            let books = around.books.clone();
+            let model = self.model.clone();
             ring.overwrite_when_full();
             ring.offer_snapshots(move || {
-                let seq = books.lock().checker.count(index);
+                let seq = model.lock().checker.count(index);
                 Ok((Seq(seq), Cursor::new(snapshot_at(seq))))
             });
         }
-        let mut producer = self.node.producer(&name, ring)?;
-        around.books.lock().floors.remove(&index);
+        let mut producer = process.node.producer(&name, ring)?;
+        self.model.lock().floors.remove(&index);
         if plan.names_them {
             let names =
                 Vec::from_iter(plan.depends_on.iter().map(|consumer| format!("c{consumer}")));
@@ -113,7 +113,7 @@ impl Process {
                 .depend_on(DependsOn::Consumers(&Vec::from_iter(names.iter().map(String::as_str))))
                 .unwrap();
         }
-        self.producers.push(producer);
+        process.producers.push(producer);
         Ok(())
     }
 }

@@ -35,7 +35,7 @@ impl Coverage {
     }
 }
 
-pub struct Ground {
+pub struct Cluster {
     pub rng: fastrand::Rng,
     start: Instant,
     pub elapsed: Duration,
@@ -54,12 +54,12 @@ pub struct Ground {
     busy: u32,
 }
 
-impl Ground {
+impl Cluster {
     pub fn new(nodes: usize, mut rng: fastrand::Rng) -> Self {
         let wires = Arc::new(Mutex::new(Wires::new(nodes, rng.fork())));
         let (hosts, processes) = (0..nodes).map(|_| (Arc::default(), None)).unzip();
         let disk_slowness = [1, 4, 20][rng.usize(..3)];
-        let mut ground = Self {
+        let mut cluster = Self {
             thaws: vec![Duration::ZERO; nodes],
             disk_slowness,
             rng,
@@ -73,8 +73,8 @@ impl Ground {
             is_traced: setting("SIM_SEED").is_some(),
             busy: 0,
         };
-        ground.pass(Duration::ZERO);
-        ground
+        cluster.pass(Duration::ZERO);
+        cluster
     }
 
     pub fn trace(&self, what: Arguments<'_>) {
