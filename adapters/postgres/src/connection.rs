@@ -26,7 +26,7 @@ const KEEPALIVES: &str = "SET LOCAL tcp_keepalives_idle = 5; SET LOCAL tcp_keepa
 
 /// An outbox's tables swing between empty and huge, so the planner's statistics say nothing about them.
 const OUTBOX: &str = "SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off; \
-    SET LOCAL enable_sort = off; SET LOCAL jit = off;";
+    SET LOCAL enable_sort = off; SET LOCAL jit = off; SET LOCAL plan_cache_mode = force_generic_plan;";
 
 /// A member that freezes while it changes the list of members must not keep the others from it.
 const GROUP: &str = "SET LOCAL idle_in_transaction_session_timeout = '500ms';";

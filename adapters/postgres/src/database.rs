@@ -1,19 +1,22 @@
 //! PostgreSQL's statements, and its way with rows and values.
 //!
-//! No statement stays prepared, as a pooler may run the next transaction in another process.
+//! Only an outbox keeps statements prepared. For any other connection, a pooler may run the next
+//! transaction in another process.
 
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::task::Waker;
 use std::time::Duration;
 
 use const_format::concatcp;
-use oncewire::{Fault, Group};
+use oncewire::{Fault, Group, Op};
 use oncewire_sql::database::{
     Database, Lock, MAX_SILENCE, Mode, Owner, Role, Row, Value, Visit, stores_headers,
 };
 use oncewire_sql::headers;
-use postgres::Transaction;
 use postgres::binary_copy::BinaryCopyInWriter;
 use postgres::types::{ToSql, Type};
+use postgres::{Statement, Transaction};
 
 use crate::connection::Connection;
 use crate::error::explain;
@@ -30,6 +33,27 @@ fn bind<'a>(values: &'a [Value<'_>]) -> Vec<(&'a (dyn ToSql + Sync), Type)> {
         }
     };
     values.iter().map(bind).collect()
+}
+
+fn prepare<'a>(
+    tx: &mut Transaction<'_>,
+    prepared: &'a mut HashMap<&'static str, Statement>,
+    sql: &'static str,
+    types: &[Type],
+) -> Result<&'a Statement, Fault> {
+    Ok(match prepared.entry(sql) {
+        Entry::Occupied(known) => known.into_mut(),
+        Entry::Vacant(new) => new.insert(tx.prepare_typed(sql, types).map_err(explain)?),
+    })
+}
+
+fn show(rows: Vec<postgres::Row>, visit: Visit<'_>) -> Result<(), Fault> {
+    for row in rows {
+        if !visit(&Columns(row))? {
+            break;
+        }
+    }
+    Ok(())
 }
 
 struct Columns(postgres::Row);
@@ -51,6 +75,7 @@ impl Row for Columns {
 impl Database for Postgres {
     type Connection = Connection;
     type Transaction<'a> = Transaction<'a>;
+    type Prepared = HashMap<&'static str, Statement>;
 
     const IS_EXCLUSIVE: bool = false;
     /// The outer `revision` is found only if the table has no such column.
@@ -133,39 +158,78 @@ impl Database for Postgres {
         values: &[Value<'_>],
         visit: Visit<'_>,
     ) -> Result<(), Fault> {
-        for row in tx.query_typed(sql, &bind(values)).map_err(explain)? {
-            if !visit(&Columns(row))? {
-                break;
-            }
-        }
-        Ok(())
+        show(tx.query_typed(sql, &bind(values)).map_err(explain)?, visit)
+    }
+
+    fn execute_prepared(
+        tx: &mut Transaction<'_>,
+        prepared: &mut Self::Prepared,
+        sql: &'static str,
+        values: &[Value<'_>],
+    ) -> Result<u64, Fault> {
+        let (values, types): (Vec<_>, Vec<_>) = bind(values).into_iter().unzip();
+        let statement = prepare(tx, prepared, sql, &types)?;
+        tx.execute(statement, &values).map_err(explain)
+    }
+
+    fn query_prepared(
+        tx: &mut Transaction<'_>,
+        prepared: &mut Self::Prepared,
+        sql: &'static str,
+        values: &[Value<'_>],
+        visit: Visit<'_>,
+    ) -> Result<(), Fault> {
+        let (values, types): (Vec<_>, Vec<_>) = bind(values).into_iter().unzip();
+        let statement = prepare(tx, prepared, sql, &types)?;
+        show(tx.query(statement, &values).map_err(explain)?, visit)
     }
 
     fn fill_inbox(tx: &mut Transaction<'_>, group: &Group<'_>) -> Result<(), Fault> {
         // Writers take turns, so that a reader who has seen an id never meets a lower one later.
         const TAKE_TURN: &str =
             concatcp!("SELECT pg_advisory_xact_lock(", keys::INBOX, "); NOTIFY oncewire_inbox");
-        const TYPES: [Type; 5] = [Type::TEXT, Type::INT8, Type::BYTEA, Type::BYTEA, Type::BYTEA];
-        let (sql, columns) = if stores_headers::<Self>(tx, group)? {
-            (
-                "COPY oncewire_inbox (producer, seq, key, payload, headers) FROM STDIN (FORMAT binary)",
-                5,
-            )
-        } else {
-            ("COPY oncewire_inbox (producer, seq, key, payload) FROM STDIN (FORMAT binary)", 4)
-        };
-        let mut copy = || {
-            tx.batch_execute(TAKE_TURN)?;
-            let mut rows = BinaryCopyInWriter::new(tx.copy_in(sql)?, &TYPES[..columns]);
-            for op in group.ops() {
-                // In binary form, `jsonb` is a version byte and then the text.
-                let headers = headers::to_json(&op).map(|json| [&[1], json.as_bytes()].concat());
-                let row: [&(dyn ToSql + Sync); 5] =
-                    [&op.producer(), &(op.seq().0 as i64), &op.key(), &op.payload(), &headers];
-                rows.write(&row[..columns])?;
-            }
-            rows.finish()
-        };
-        copy().map(drop).map_err(explain)
+        let has_headers = stores_headers::<Self>(tx, group)?;
+        tx.batch_execute(TAKE_TURN).map_err(explain)?;
+        // `COPY` takes three round trips, which a lone op would spend most of its time on.
+        let mut ops = group.ops();
+        match (ops.next(), ops.next()) {
+            (Some(op), None) if !has_headers => insert_in_inbox(tx, op),
+            _ => copy_to_inbox(tx, group, has_headers),
+        }
+        .map(drop)
+        .map_err(explain)
     }
+}
+
+fn insert_in_inbox(tx: &mut Transaction<'_>, op: Op<'_>) -> Result<u64, postgres::Error> {
+    let sql = "INSERT INTO oncewire_inbox (producer, seq, key, payload) VALUES ($1, $2, $3, $4)";
+    let values = [
+        Value::Text(op.producer()),
+        Value::Int(op.seq().0 as i64),
+        Value::Bytes(op.key()),
+        Value::Bytes(Some(op.payload())),
+    ];
+    tx.execute_typed(sql, &bind(&values))
+}
+
+fn copy_to_inbox(
+    tx: &mut Transaction<'_>,
+    group: &Group<'_>,
+    has_headers: bool,
+) -> Result<u64, postgres::Error> {
+    const TYPES: [Type; 5] = [Type::TEXT, Type::INT8, Type::BYTEA, Type::BYTEA, Type::BYTEA];
+    let (sql, columns) = if has_headers {
+        ("COPY oncewire_inbox (producer, seq, key, payload, headers) FROM STDIN (FORMAT binary)", 5)
+    } else {
+        ("COPY oncewire_inbox (producer, seq, key, payload) FROM STDIN (FORMAT binary)", 4)
+    };
+    let mut rows = BinaryCopyInWriter::new(tx.copy_in(sql)?, &TYPES[..columns]);
+    for op in group.ops() {
+        // In binary form, `jsonb` is a version byte and then the text.
+        let headers = headers::to_json(&op).map(|json| [&[1], json.as_bytes()].concat());
+        let row: [&(dyn ToSql + Sync); 5] =
+            [&op.producer(), &(op.seq().0 as i64), &op.key(), &op.payload(), &headers];
+        rows.write(&row[..columns])?;
+    }
+    rows.finish()
 }

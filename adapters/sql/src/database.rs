@@ -92,6 +92,8 @@ pub trait Lock: Send {
 pub trait Database: Clone + Send + Sync + 'static {
     type Connection: Send;
     type Transaction<'a>;
+    /// The statements that a connection has prepared, where it does not keep those itself.
+    type Prepared: Default + Send;
 
     /// Whether it has one writer at a time.
     const IS_EXCLUSIVE: bool;
@@ -156,6 +158,29 @@ pub trait Database: Clone + Send + Sync + 'static {
         values: &[Value<'_>],
         visit: Visit<'_>,
     ) -> Result<(), Fault>;
+
+    /// As [`execute`](Self::execute), for a connection that may keep the statement prepared.
+    fn execute_prepared(
+        transaction: &mut Self::Transaction<'_>,
+        prepared: &mut Self::Prepared,
+        sql: &'static str,
+        values: &[Value<'_>],
+    ) -> Result<u64, Fault> {
+        let _ = prepared;
+        Self::execute(transaction, sql, values)
+    }
+
+    /// The same for [`query`](Self::query).
+    fn query_prepared(
+        transaction: &mut Self::Transaction<'_>,
+        prepared: &mut Self::Prepared,
+        sql: &'static str,
+        values: &[Value<'_>],
+        visit: Visit<'_>,
+    ) -> Result<(), Fault> {
+        let _ = prepared;
+        Self::query(transaction, sql, values, visit)
+    }
 
     /// Adds the ops to `oncewire_inbox`, so that ids rise in the order of commits.
     fn fill_inbox(transaction: &mut Self::Transaction<'_>, group: &Group<'_>) -> Result<(), Fault>;

@@ -16,15 +16,20 @@ pub(crate) struct Session<D: Database> {
     role: Role,
     owner: Owner,
     connection: Option<D::Connection>,
+    /// Only a connection that holds a producer's lock has any. It has a session to itself, whereas
+    /// another may go through a pooler.
+    prepared: Option<D::Prepared>,
 }
 
 pub(crate) struct Tx<'a, 't, D: Database> {
     pub native: &'a mut D::Transaction<'t>,
+    prepared: Option<&'a mut D::Prepared>,
 }
 
 impl<D: Database> Session<D> {
     pub fn open(database: D, role: Role) -> Result<Self, Fault> {
-        let mut session = Self { database, role, owner: Owner::default(), connection: None };
+        let mut session =
+            Self { database, role, owner: Owner::default(), connection: None, prepared: None };
         apart(|| session.connect())?;
         Ok(session)
     }
@@ -40,6 +45,7 @@ impl<D: Database> Session<D> {
 
     pub fn disconnect(&mut self) {
         self.connection = None;
+        self.prepared = None;
     }
 
     pub fn change_owner(&mut self, change: impl FnOnce(&mut Owner)) {
@@ -53,7 +59,10 @@ impl<D: Database> Session<D> {
     pub fn lock(&mut self, producer: &str, waker: Waker) -> Result<Option<Box<dyn Lock>>, Fault> {
         self.connect()?;
         let connection = self.connection.as_mut().ok_or(NOT_CONNECTED)?;
-        self.database.lock(connection, producer, waker).inspect_err(|_| self.disconnect())
+        let lock =
+            self.database.lock(connection, producer, waker).inspect_err(|_| self.disconnect())?;
+        self.prepared = lock.as_ref().map(|_| D::Prepared::default());
+        Ok(lock)
     }
 
     /// Returns `None`, with nothing done, if another writer keeps it waiting.
@@ -63,7 +72,9 @@ impl<D: Database> Session<D> {
         work: impl FnOnce(&mut Tx<'_, '_, D>) -> Result<T, Fault>,
     ) -> Result<Option<T>, Fault> {
         let connection = self.connection.as_mut().ok_or_else(|| transient(NOT_CONNECTED))?;
-        D::transact(connection, mode, |native| work(&mut Tx { native }))
+        D::transact(connection, mode, |native| {
+            work(&mut Tx { native, prepared: self.prepared.as_mut() })
+        })
     }
 
     pub fn transact<T>(
@@ -97,7 +108,10 @@ impl<D: Database> Drop for Session<D> {
 
 impl<D: Database> Tx<'_, '_, D> {
     pub fn execute(&mut self, sql: &'static str, values: &[Value<'_>]) -> Result<u64, Fault> {
-        D::execute(self.native, sql, values)
+        match &mut self.prepared {
+            Some(prepared) => D::execute_prepared(self.native, prepared, sql, values),
+            None => D::execute(self.native, sql, values),
+        }
     }
 
     pub fn query(
@@ -106,7 +120,10 @@ impl<D: Database> Tx<'_, '_, D> {
         values: &[Value<'_>],
         mut visit: impl FnMut(&dyn Row) -> Result<bool, Fault>,
     ) -> Result<(), Fault> {
-        D::query(self.native, sql, values, &mut visit)
+        match &mut self.prepared {
+            Some(prepared) => D::query_prepared(self.native, prepared, sql, values, &mut visit),
+            None => D::query(self.native, sql, values, &mut visit),
+        }
     }
 
     /// The first column of the first row, if there is one.

@@ -67,6 +67,7 @@ const FROM_OUTBOX: &str =
 impl Database for Sqlite {
     type Connection = Attached;
     type Transaction<'a> = Transaction<'a>;
+    type Prepared = ();
 
     const IS_EXCLUSIVE: bool = true;
     /// The outer `revision` is found only if the table has no such column.

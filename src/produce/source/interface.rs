@@ -26,7 +26,7 @@ pub trait Source: Send + 'static {
 
     /// Makes any new ops durable, with a record of the last one's seq, and returns that seq.
     ///
-    /// It is called again at once while the seq rises.
+    /// While the seq rises it is called again, as soon as consumers have fetched those ops or within 20 ms.
     ///
     /// # Errors
     /// If the store fails, or the lock has been lost.

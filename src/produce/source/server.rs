@@ -9,7 +9,7 @@ use crossbeam_channel::{Receiver, Sender};
 use parking_lot::Mutex;
 
 use super::interface::{Opened, Source};
-use super::session::Session;
+use super::session::{Answered, Session};
 use super::table::SourceTable;
 use crate::base::backoff::Backoff;
 use crate::base::fault::{Failure, Fault, guarded};
@@ -25,6 +25,10 @@ use crate::wire::{Name, Seq};
 
 /// How often consumers' progress is saved, and the source is trimmed.
 const UPKEEP_GAP: Duration = Duration::from_secs(1);
+/// New ops are served before more are looked for, so that consumers work meanwhile. The look waits
+/// this long for each next fetch, and for so long in all.
+const FETCH_WAIT: Duration = Duration::from_millis(1);
+const MAX_FETCH_WAIT: Duration = Duration::from_millis(20);
 /// How soon a save is tried again when the store is busy.
 const BUSY_PAUSE: Duration = Duration::from_millis(10);
 
@@ -92,6 +96,8 @@ pub(super) struct Server {
 struct OpenSource {
     log: SourcedLog,
     poll_at: Instant,
+    /// If the last look found new ops, the latest time for the next.
+    more_by: Option<Instant>,
     upkeep_at: Instant,
 }
 
@@ -155,7 +161,8 @@ impl Server {
         // Before the first advance, so that the backlog shows even if every advance fails.
         self.watch.set_backlog(self.source.measure()?);
         let now = Now::read().instant;
-        self.open = Some(OpenSource { log, poll_at: now, upkeep_at: now + UPKEEP_GAP });
+        self.open =
+            Some(OpenSource { log, poll_at: now, more_by: None, upkeep_at: now + UPKEEP_GAP });
         Ok(Outcome::Served(now))
     }
 
@@ -182,7 +189,7 @@ impl Server {
     }
 
     fn serve(&mut self, now: Instant) -> Result<Outcome, Fault> {
-        let Some(OpenSource { log, poll_at, upkeep_at }) = &mut self.open else {
+        let Some(OpenSource { log, poll_at, more_by, upkeep_at }) = &mut self.open else {
             return self.open();
         };
         log.arm();
@@ -196,12 +203,21 @@ impl Server {
             return session.save().map(|_| Outcome::Closed);
         }
         let is_saved = !session.log.has_unsaved_registrations() || session.save()?;
-        // A consumer that waits for the last ops does not also wait for a look for more.
-        session.answer_fetches()?;
-        if self.control.is_woken.swap(false, Ordering::Acquire) || now >= *poll_at {
-            *poll_at = if session.advance()? { now } else { now + self.settings.poll };
+        let answered = session.answer_fetches()?;
+        match (answered, *more_by) {
+            (Answered::AtHead, Some(_)) => *poll_at = now,
+            (Answered::Behind, Some(limit)) => {
+                *poll_at = limit.min(Now::read().instant + FETCH_WAIT)
+            }
+            _ => {}
         }
-        session.answer_fetches()?;
+        let is_woken = more_by.is_none() && self.control.is_woken.load(Ordering::Relaxed);
+        if is_woken || now >= *poll_at {
+            self.control.is_woken.swap(false, Ordering::Acquire);
+            let (has_risen, ended) = (session.advance()?, Now::read().instant);
+            *more_by = has_risen.then_some(ended + MAX_FETCH_WAIT);
+            *poll_at = if has_risen { ended + FETCH_WAIT } else { now + self.settings.poll };
+        }
         if now >= *upkeep_at {
             session.trim(session.log.freed())?;
             session.save()?;

@@ -17,6 +17,14 @@ pub(super) struct Session<'a> {
     pub log: &'a mut SourcedLog,
 }
 
+/// How far the furthest of the subscriptions that have just been answered has got.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Answered {
+    Nobody,
+    Behind,
+    AtHead,
+}
+
 impl Session<'_> {
     /// Returns whether there are new ops.
     pub fn advance(&mut self) -> Result<bool, Fault> {
@@ -37,16 +45,19 @@ impl Session<'_> {
         self.log.save(|state| self.source.save(state))
     }
 
-    pub fn answer_fetches(&mut self) -> Result<(), Fault> {
-        let fetches = self.log.take_fetches();
+    pub fn answer_fetches(&mut self) -> Result<Answered, Fault> {
+        let (fetches, mut answered) = (self.log.take_fetches(), Answered::Nobody);
         if !fetches.is_empty() {
             let history = self.log.log().history();
             for fetch in fetches.iter().filter_map(Weak::upgrade) {
                 let answer = self.answer(&fetch, &history)?;
+                let is_at_head = answer.as_ref().is_ok_and(|&(_, end)| end >= history.head);
+                answered =
+                    answered.max(if is_at_head { Answered::AtHead } else { Answered::Behind });
                 self.log.answer(&fetch, answer);
             }
         }
-        Ok(())
+        Ok(answered)
     }
 
     /// Looks up when the next op of each consumer that lags was appended. One that has not moved
