@@ -1,4 +1,4 @@
-//! How a relay lets go of a retired producer: it closes the copy once its own consumers have all of that.
+//! How a relay lets go of a retired producer: it closes the copy once its consumers have every op in it.
 //!
 //! A relay remembers nothing of such a producer, as its consumers keep their own positions.
 
@@ -45,7 +45,7 @@ impl Draining {
         }
     }
 
-    /// Call once the tracks of the closed copies are gone. Some consumer still needs each of the others.
+    /// Call once the tracks of the closed copies are gone. A copy that stayed open is followed again.
     pub fn handle_commit(&mut self, tracks: &mut TrackTable, agenda: &mut Agenda) {
         for producer in self.closing.drain(..) {
             match tracks.find_mut(&producer) {

@@ -34,7 +34,7 @@ pub(super) struct Links {
     sockets: SecondaryMap<ConnectionId, OpenSocket>,
     /// Those that wait for a turn at reading.
     read_queue: VecDeque<ConnectionId>,
-    /// The link that last had input, and for how many reads in a row it has been that one.
+    /// The link that last had input, and how many reads in a row have found input there.
     streak: Option<(ConnectionId, u8)>,
     dialers: Dialers,
     max_links: usize,
@@ -258,7 +258,7 @@ impl Links {
     /// Returns whether there were bytes, or the link has ended.
     fn read(&mut self, id: ConnectionId, endpoint: &mut Endpoint, now: Now) -> bool {
         match self.try_read(id, endpoint, now) {
-            Ok(0) => return false,
+            Ok(0) => return endpoint.connections().get(id).is_none(),
             Ok(_) => {
                 let before = self.streak.filter(|&(last, _)| last == id).map_or(0, |(_, len)| len);
                 self.streak = Some((id, before.saturating_add(1)));

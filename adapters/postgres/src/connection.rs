@@ -26,7 +26,9 @@ const KEEPALIVES: &str = "SET LOCAL tcp_keepalives_idle = 5; SET LOCAL tcp_keepa
 
 /// An outbox's tables swing between empty and huge, so the planner's statistics say nothing about them.
 const OUTBOX: &str = "SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off; \
-    SET LOCAL enable_sort = off; SET LOCAL jit = off; SET LOCAL plan_cache_mode = force_generic_plan;";
+    SET LOCAL enable_sort = off; SET LOCAL jit = off;";
+/// Its prepared statements are planned once. With the settings above, no values would give another plan.
+const KEEP_PLANS: &str = "SET LOCAL plan_cache_mode = force_generic_plan;";
 
 /// A member that freezes while it changes the list of members must not keep the others from it.
 const GROUP: &str = "SET LOCAL idle_in_transaction_session_timeout = '500ms';";
@@ -40,7 +42,9 @@ pub struct Connection {
     owner: Owner,
     /// The server's process that ran the last transaction.
     pub(crate) pid: i32,
-    /// Whether that process has ever changed, as it does behind a pooler.
+    /// Names the tables that the search path led to in the first transaction.
+    tables: Option<String>,
+    /// Whether the server's process has ever changed, as it does behind a pooler.
     is_pooled: bool,
     /// The process whose commits no sync has covered yet.
     unsynced_in: Option<i32>,
@@ -82,7 +86,7 @@ impl Connection {
             return Err(POOLED.into());
         }
         let owner = Owner::default();
-        Ok(Self { client, role, owner, pid, is_pooled: false, unsynced_in: None })
+        Ok(Self { client, role, owner, pid, tables: None, is_pooled: false, unsynced_in: None })
     }
 
     pub(crate) fn set_owner(&mut self, owner: &Owner) {
@@ -107,6 +111,9 @@ impl Connection {
             Role::Sink => KEEPALIVES,
             Role::Group => GROUP,
         };
+        if (self.role, mode) == (Role::Outbox, Mode::Durable) {
+            sql += KEEP_PLANS;
+        }
         if let Some(label) = &self.owner.label {
             let _ = write!(sql, "SET LOCAL application_name = '{label}';");
         }
@@ -114,7 +121,8 @@ impl Connection {
             let _ =
                 write!(sql, "SELECT pg_advisory_xact_lock_shared({});", keys::consumer(consumer));
         }
-        sql + "SELECT pg_backend_pid(), current_setting('transaction_read_only')"
+        sql + "SELECT pg_backend_pid(), current_setting('transaction_read_only'), \
+            to_regclass('oncewire_schema')::oid"
     }
 
     pub(crate) fn transact<T>(
@@ -134,7 +142,13 @@ impl Connection {
         work: impl FnOnce(&mut Transaction<'_>) -> Result<T, Fault>,
     ) -> Result<T, Fault> {
         let (settings, was_pooled) = (self.settings(mode), self.is_pooled);
-        let (mut tx, pid) = begin(&mut self.client, self.role, &settings).map_err(transient)?;
+        let (mut tx, pid, tables) =
+            begin(&mut self.client, self.role, &settings).map_err(transient)?;
+        // Prepared statements would move to the new tables one by one, and so mix the two sets.
+        if self.role == Role::Outbox && *self.tables.get_or_insert_with(|| tables.clone()) != tables
+        {
+            return Err("other tables have been made earlier in its search path".into());
+        }
         if std::mem::replace(&mut self.pid, pid) != pid {
             if self.role == Role::Outbox {
                 return Err(POOLED.into());
@@ -161,12 +175,12 @@ impl Connection {
     }
 }
 
-/// Also returns the server's process.
+/// Also returns the server's process, and the oid by which the tables are known.
 fn begin<'a>(
     client: &'a mut Client,
     role: Role,
     settings: &str,
-) -> Result<(Transaction<'a>, i32), Fault> {
+) -> Result<(Transaction<'a>, i32, String), Fault> {
     let mut builder = client.build_transaction();
     if role == Role::Outbox {
         builder = builder.isolation_level(IsolationLevel::RepeatableRead);
@@ -174,11 +188,13 @@ fn begin<'a>(
     let mut tx = builder.start().map_err(explain)?;
     let answers = tx.simple_query(settings).map_err(explain)?;
     let last_row = answers.iter().rev().find_map(|answer| match answer {
-        SimpleQueryMessage::Row(row) => Some((row.try_get(0).ok()??, row.try_get(1).ok()??)),
+        SimpleQueryMessage::Row(row) => {
+            Some((row.try_get(0).ok()??, row.try_get(1).ok()??, row.try_get(2).ok()?))
+        }
         _ => None,
     });
     match last_row.ok_or("the server does not say which process it is")? {
-        (pid, "off") => Ok((tx, pid.parse()?)),
+        (pid, "off", tables) => Ok((tx, pid.parse()?, tables.unwrap_or_default().into())),
         _ => Err(Unreachable(READ_ONLY.into()).into()),
     }
 }

@@ -294,6 +294,27 @@ fn each_tenant_gets_tables_in_the_first_schema_of_its_search_path() {
 
 #[test]
 #[ignore = "needs PostgreSQL: run .ci/postgres install"]
+fn an_outbox_that_runs_while_its_tenant_gets_tables_never_mixes_the_two_sets() {
+    let (_cluster, url) = server();
+    psql(&url, "CREATE SCHEMA south");
+    let (south, node) = (
+        format!("{url}?options=-c%20search_path%3Dsouth,public"),
+        Node::builder("n").spawn().unwrap(),
+    );
+    let _source = node.source("p").run(PostgresOutbox::open(&south).unwrap()).unwrap();
+    let head = |schema| psql(&url, &format!("SELECT head FROM {schema}.oncewire_producers"));
+    let insert = "INSERT INTO oncewire_outbox (producer, payload) VALUES ('p', 'op')";
+    psql(&url, insert);
+    eventually(|| head("public") == "1");
+
+    init(&south).unwrap();
+    psql(&south, &format!("ANALYZE public.oncewire_outbox; {insert}"));
+    eventually(|| psql(&url, "SELECT count(*) FROM south.oncewire_outbox") == "0");
+    assert_eq!([head("public"), head("south")], ["1", "1"]);
+}
+
+#[test]
+#[ignore = "needs PostgreSQL: run .ci/postgres install"]
 fn a_replica_that_waits_for_the_lock_keeps_its_connection() {
     let (_cluster, url) = server();
     let site = Site::<Postgres>::on(url.as_str().into(), "site");

@@ -92,7 +92,7 @@ pub trait Lock: Send {
 pub trait Database: Clone + Send + Sync + 'static {
     type Connection: Send;
     type Transaction<'a>;
-    /// The statements that a connection has prepared, where it does not keep those itself.
+    /// A cache of one connection's prepared statements, if the client library has none.
     type Prepared: Default + Send;
 
     /// Whether it has one writer at a time.

@@ -16,8 +16,8 @@ pub(crate) struct Session<D: Database> {
     role: Role,
     owner: Owner,
     connection: Option<D::Connection>,
-    /// Only a connection that holds a producer's lock has any. It has a session to itself, whereas
-    /// another may go through a pooler.
+    /// The prepared statements, while the connection holds a producer's lock. Any other connection may
+    /// go through a pooler, and prepares none.
     prepared: Option<D::Prepared>,
 }
 
@@ -72,9 +72,10 @@ impl<D: Database> Session<D> {
         work: impl FnOnce(&mut Tx<'_, '_, D>) -> Result<T, Fault>,
     ) -> Result<Option<T>, Fault> {
         let connection = self.connection.as_mut().ok_or_else(|| transient(NOT_CONNECTED))?;
-        D::transact(connection, mode, |native| {
-            work(&mut Tx { native, prepared: self.prepared.as_mut() })
-        })
+        // A prepared statement keeps its plan. That suits numbering, but a gauge that was planned on an
+        // empty table would go on to scan a whole backlog.
+        let prepared = self.prepared.as_mut().filter(|_| mode == Mode::Durable);
+        D::transact(connection, mode, |native| work(&mut Tx { native, prepared }))
     }
 
     pub fn transact<T>(

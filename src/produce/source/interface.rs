@@ -26,7 +26,8 @@ pub trait Source: Send + 'static {
 
     /// Makes any new ops durable, with a record of the last one's seq, and returns that seq.
     ///
-    /// While the seq rises it is called again, as soon as consumers have fetched those ops or within 20 ms.
+    /// If the seq has risen it is called again, once a consumer has read that far or none is reading.
+    /// That takes at most 20 ms, and no wake-up makes it sooner.
     ///
     /// # Errors
     /// If the store fails, or the lock has been lost.

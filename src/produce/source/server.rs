@@ -25,9 +25,10 @@ use crate::wire::{Name, Seq};
 
 /// How often consumers' progress is saved, and the source is trimmed.
 const UPKEEP_GAP: Duration = Duration::from_secs(1);
-/// New ops are served before more are looked for, so that consumers work meanwhile. The look waits
-/// this long for each next fetch, and for so long in all.
+/// New ops are served before more are looked for, so that consumers work meanwhile. The next look
+/// comes once no fetch has come for this long.
 const FETCH_WAIT: Duration = Duration::from_millis(1);
+/// Fetches put the next look off by no more than this.
 const MAX_FETCH_WAIT: Duration = Duration::from_millis(20);
 /// How soon a save is tried again when the store is busy.
 const BUSY_PAUSE: Duration = Duration::from_millis(10);
@@ -96,7 +97,7 @@ pub(super) struct Server {
 struct OpenSource {
     log: SourcedLog,
     poll_at: Instant,
-    /// If the last look found new ops, the latest time for the next.
+    /// If the last look found new ops, the time by which there must be another look.
     more_by: Option<Instant>,
     upkeep_at: Instant,
 }

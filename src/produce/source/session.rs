@@ -17,7 +17,7 @@ pub(super) struct Session<'a> {
     pub log: &'a mut SourcedLog,
 }
 
-/// How far the furthest of the subscriptions that have just been answered has got.
+/// Whether any fetch has been answered, and whether any answer reached the head.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Answered {
     Nobody,

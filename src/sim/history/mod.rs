@@ -175,7 +175,7 @@ impl World {
         }
     }
 
-    /// Opens the producer if its recovery is over, or if this schedule abandons the silent.
+    /// Opens the producer if its recovery is over, or if this schedule gives up on silent consumers.
     fn open(&mut self, node: usize) {
         let (Role::Origin(term), Some(process)) =
             (self.nodes[node].role, &mut self.cluster.processes[node])

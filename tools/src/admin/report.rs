@@ -1,6 +1,6 @@
 //! All that a running command says of itself: its node's status, its queues, and the verdict.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Deref;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
@@ -56,8 +56,8 @@ pub struct Report {
     #[serde(default)]
     pub problems: Vec<String>,
     /// The producers that a consumer holds back until they are reinstated.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub held_back: Vec<String>,
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub held_back: BTreeSet<String>,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -125,7 +125,7 @@ impl<D: Database> Source for Outbox<D> {
             }
             Ok(*pass)
         };
-        // Where a writer shuts out all others, the outbox becomes one only if there are rows.
+        // SQLite's write lock shuts out the application, so it is taken only if there are rows.
         if D::IS_EXCLUSIVE
             && session.try_transact(Mode::Read, |tx| find_rows(tx, &row.name))?.flatten().is_none()
         {

@@ -30,7 +30,7 @@ pub(super) struct Ids {
 }
 
 impl Ids {
-    /// Those of the rows that are committed now, if there are any.
+    /// The ids of the producer's committed rows, if it has any.
     pub fn committed<D: Database>(
         tx: &mut Tx<'_, '_, D>,
         producer: &str,
@@ -56,7 +56,7 @@ impl Numbered {
         self.after + self.rows.iter().map(|packed| packed.count).sum::<u64>()
     }
 
-    /// Each row's ops, with the seqs before the first of them and of the last.
+    /// Each row's `after_seq` and `last_seq`, and its ops.
     pub fn rows(&self) -> impl Iterator<Item = ([u64; 2], &[u8])> {
         self.rows.iter().scan(self.after, |head, packed| {
             let after = std::mem::replace(head, *head + packed.count);
