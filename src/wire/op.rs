@@ -43,7 +43,7 @@ impl<'a> Op<'a> {
 
     /// What it depends on beyond the op before it. An op also depends on all that earlier ones do.
     ///
-    /// The ops of an atomic group share their dependencies.
+    /// The ops of an atomic group share their dependencies. An op may repeat an earlier one's.
     pub fn dependencies(&self) -> Dependencies<'a> {
         Dependencies(self.clock)
     }

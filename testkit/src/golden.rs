@@ -17,6 +17,8 @@ pub fn tables_of_version_1_go_on_from_where_they_stood<F: Fixture>(fixture: &F) 
     let before = site.app.inbox();
     assert_eq!(before.split(' ').count(), 7, "{before}");
     let source = site.serve("orders");
+    // Each read of a source restates the dependencies, so all four ops must come in one.
+    eventually(|| source.appended() == Some(Seq(4)));
 
     let (seen, ops) = mpsc::channel();
     let sink = MemorySink::new(move |op| {
