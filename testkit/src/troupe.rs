@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use rustix::process::{Pid, Signal, kill_process};
 
-use crate::lasting_address;
+use crate::{Volume, lasting_address};
 
 /// The processes are killed when this is dropped.
 pub struct Troupe {
@@ -46,6 +46,11 @@ impl Troupe {
         if let Some(mut child) = self.children[number].take() {
             child.kill().and_then(|()| child.wait()).unwrap();
         }
+    }
+
+    /// Ends one as a loss of power would. Its files must be on that volume.
+    pub fn cut_power(&mut self, number: usize, volume: &Volume) {
+        self.children[number].take().iter_mut().for_each(|child| volume.cut_power(child));
     }
 
     /// Fails if one has ended by itself.

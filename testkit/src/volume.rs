@@ -1,8 +1,9 @@
 //! A file system whose power can be cut. It needs root.
 
 use std::fs::{self, File};
+use std::io::{Read, Write};
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Child, Command, Stdio};
 
 use crate::run;
 
@@ -36,12 +37,25 @@ impl Volume {
         run(Command::new("mount").args(["-o", "loop"]).args([&self.image, &self.mount]));
     }
 
-    /// Shuts it down with nothing flushed, has `kill` end whatever uses it, and mounts it again.
-    pub fn cut_power(&self, kill: impl FnOnce()) {
+    /// Kills the process that uses it, shuts it down with nothing flushed, and mounts it again.
+    ///
+    /// The kill comes first, as ext4 may report success for a sync that the shutdown has cut short. The
+    /// shutdown follows at once, so that it does meet syncs which are under way.
+    pub fn cut_power(&self, user: &mut Child) {
         // It must be this file system that is shut down, and not the one below.
         run(Command::new("mountpoint").arg(&self.mount));
-        run(Command::new("xfs_io").args(["-x", "-c", "shutdown"]).arg(&self.mount));
-        kill();
+        let mut shell = Command::new("xfs_io");
+        shell.arg("-x").arg(&self.mount).stdin(Stdio::piped()).stderr(Stdio::piped());
+        let mut shell = shell.spawn().unwrap();
+        let mut commands = shell.stdin.take().unwrap();
+        // Its complaint about an unknown command shows that it is ready.
+        commands.write_all(b"hello\n").unwrap();
+        shell.stderr.as_mut().unwrap().read_exact(&mut [0]).unwrap();
+        user.kill().unwrap();
+        commands.write_all(b"shutdown\n").unwrap();
+        drop(commands);
+        shell.wait_with_output().and_then(|_| user.wait()).unwrap();
+        assert!(fs::write(self.mount.join("probe"), "").is_err(), "it has not been shut down");
         run(Command::new("umount").arg(&self.mount));
         self.mount();
     }

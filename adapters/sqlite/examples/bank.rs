@@ -152,7 +152,7 @@ fn main() -> Result<(), Fault> {
     for blow in 1..=blows {
         let victim = troupe.pick();
         match volumes.get(victim) {
-            Some(volume) => volume.cut_power(|| troupe.kill(victim)),
+            Some(volume) => troupe.cut_power(victim, volume),
             None => troupe.kill(victim),
         }
         troupe.revive(victim);

@@ -73,7 +73,7 @@ fn survive_cuts(release: &str) -> usize {
         });
         eventually(|| received() >= goal);
         thread::sleep(pause);
-        volume.cut_power(|| drop(send));
+        volume.cut_power(&mut send.child);
         load.join().unwrap();
         if rng.bool() {
             forget_witness(&site);
