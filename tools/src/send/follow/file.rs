@@ -23,7 +23,7 @@ pub fn nanos(time: SystemTime) -> u64 {
 }
 
 /// What stays the same when a file is renamed. The device is left out, as a reboot may renumber that.
-#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct FileId {
     pub inode: u64,
     /// It tells apart files that reuse an inode, where the file system records it.

@@ -35,6 +35,8 @@ const LOOK: Duration = Duration::from_millis(100);
 const STORE: Duration = Duration::from_secs(1);
 /// How long a rotated file must have been left alone before the next is begun.
 const QUIET: Duration = Duration::from_secs(1);
+/// How often a restart looks for its place, in a file that is truncated as it does.
+const MAX_RETURNS: usize = 10;
 /// About what the ring takes for an op besides its payload.
 const OP_OVERHEAD: u64 = 64;
 
@@ -158,20 +160,26 @@ impl Follower<'_> {
         let Some(mark) = current else {
             return Ok(self.report_compressed(stored_ns, None)?);
         };
-        let file = match self.rotation.find(mark.id)? {
-            Some(file) if file.matches(&mark.fingerprint)? => Some(file),
-            truncated => {
-                truncated.iter().for_each(|file| self.rotation.note_unread(file.id));
-                self.rotation.find_copy(mark.id, &mark.fingerprint)?
+        // A truncation while the lines are passed over would end that early, and the rest would be sent twice.
+        for _ in 0..MAX_RETURNS {
+            if self.return_to_mark(&mark, bookmark)? {
+                return Ok(());
             }
-        };
+        }
+        bail!("{:?} keeps being overwritten: follow a file that only grows", self.rotation.path)
+    }
+
+    /// Returns false if the file has been truncated meanwhile.
+    fn return_to_mark(&mut self, mark: &Mark, bookmark: &Bookmark) -> anyhow::Result<bool> {
+        self.cursor = None;
         let sent = mark.lines + (bookmark.last.0 - bookmark.seq.0.min(bookmark.last.0));
-        let Some(file) = file else {
+        let Some(file) = self.rotation.find_marked(mark.id, &mark.fingerprint)? else {
             self.report_gone(&format!(
                 "the file that was sent up to line {sent} has been truncated, compressed, moved or deleted"
             ));
             self.rotation.finish(None)?;
-            return Ok(self.rotation.skip_archives()?);
+            self.rotation.skip_archives()?;
+            return Ok(true);
         };
         if !self.rotation.has_known_name(&file)? {
             self.appender.say(format_args!(
@@ -182,9 +190,13 @@ impl Follower<'_> {
         let (is_live, is_short) =
             (self.rotation.is_live(&file), file.len()? < mark.fingerprint.end);
         self.rotation.note_begun(file.id);
-        self.cursor = Some(Cursor::at_mark(file, &mark)?);
+        self.cursor = Some(Cursor::at_mark(file.clone(), mark)?);
         self.lines = LineBuffer::at(self.appender.max_line(), mark.offset, mark.lines);
-        match self.pass_over(bookmark.seq, bookmark.last, !is_live)? {
+        let agreement = self.pass_over(bookmark.seq, bookmark.last, !is_live)?;
+        if is_live && !file.matches(&mark.fingerprint)? {
+            return Ok(false);
+        }
+        match agreement {
             _ if signals::should_stop() => {}
             Agreement::Whole if !is_short => {}
             Agreement::Shorter { .. } | Agreement::Whole if !is_live => self
@@ -195,7 +207,7 @@ impl Follower<'_> {
                 self.lines.count()
             )),
         }
-        Ok(())
+        Ok(true)
     }
 
     /// Passes over the lines of the ops after `after`. The last may lack its newline if `may_be_open`.
@@ -322,13 +334,7 @@ impl Follower<'_> {
     }
 
     fn look(&mut self) -> io::Result<()> {
-        let mut attempts = 0;
-        while !self.rotation.look()? {
-            attempts += 1;
-            if attempts == 100 {
-                return Err(io::Error::other("the log's files are renamed too often to be listed"));
-            }
-        }
+        self.rotation.look()?;
         self.looked_at = Instant::now();
         match &self.cursor {
             Some(cursor) if self.rotation.is_live(&cursor.file) && cursor.is_intact()? => {

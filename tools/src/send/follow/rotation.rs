@@ -1,5 +1,6 @@
 //! Which files a log has been rotated to, and which of them is to be read next.
 
+use std::collections::BTreeSet;
 use std::fs::Metadata;
 use std::io;
 use std::os::unix::fs::MetadataExt;
@@ -131,12 +132,13 @@ impl Rotation {
         Ok(files)
     }
 
-    /// Opens the log's files that are not done with. Returns false if they were being renamed
-    /// meanwhile, so that one may have been missed.
-    pub fn look(&mut self) -> io::Result<bool> {
-        let identify = |files: &[(PathBuf, Metadata)]| {
-            Vec::from_iter(files.iter().map(|(path, file)| (path.clone(), FileId::of(file))))
-        };
+    /// Opens the log's files that are not done with.
+    pub fn look(&mut self) -> io::Result<()> {
+        until_settled(|| Ok(self.try_to_look()?.then_some(())))
+    }
+
+    /// Returns false if the files were being renamed meanwhile, so that one may have been missed.
+    fn try_to_look(&mut self) -> io::Result<bool> {
         let (live, files) = (LogFile::open(&self.path)?, self.list(names::is_rotated)?);
         for (path, file) in files
             .iter()
@@ -150,8 +152,29 @@ impl Rotation {
         }
         let live_id = live.as_ref().map(|live| live.id);
         self.keep(live);
-        Ok(identify(&files) == identify(&self.list(names::is_rotated)?)
-            && FileId::at(&self.path) == live_id)
+        Ok(self.is_unchanged(&files)? && FileId::at(&self.path) == live_id)
+    }
+
+    /// Whether the rotated files are still these, under the same names.
+    fn is_unchanged(&self, rotated: &[(PathBuf, Metadata)]) -> io::Result<bool> {
+        let identify = |(path, file): &(PathBuf, Metadata)| (path.clone(), FileId::of(file));
+        let [old, new] = [rotated, &self.list(names::is_rotated)?]
+            .map(|files| BTreeSet::from_iter(files.iter().map(identify)));
+        Ok(old == new)
+    }
+
+    /// The name that a file has among those that `is_wanted` takes.
+    fn path_of(
+        &self,
+        id: FileId,
+        is_wanted: fn(&str, &str) -> bool,
+    ) -> io::Result<Option<PathBuf>> {
+        until_settled(|| {
+            let (rotated, files) = (self.list(names::is_rotated)?, self.list(is_wanted)?);
+            let path =
+                files.iter().find(|(_, file)| FileId::of(file) == id).map(|(path, _)| path.clone());
+            Ok((path.is_some() || self.is_unchanged(&rotated)?).then_some(path))
+        })
     }
 
     fn is_open(&self, id: FileId) -> bool {
@@ -239,13 +262,32 @@ impl Rotation {
 
     /// Finds a file by its identity, under any name in the log's directory.
     pub fn find(&mut self, id: FileId) -> io::Result<Option<Rc<LogFile>>> {
-        if !self.is_open(id) {
-            let files = self.list(|_, _| true)?;
-            if let Some((path, _)) = files.iter().find(|(_, file)| FileId::of(file) == id) {
-                self.keep(LogFile::open(path)?);
-            }
+        if let Some(file) = self.open.iter().find(|file| file.id == id) {
+            return Ok(Some(file.clone()));
         }
-        Ok(self.open.iter().find(|file| file.id == id).cloned())
+        let found = until_settled(|| {
+            let Some(path) = self.path_of(id, |_, _| true)? else { return Ok(Some(None)) };
+            // Another file may have taken that name since.
+            Ok(LogFile::open(&path)?.filter(|file| file.id == id).map(|file| Some(Rc::new(file))))
+        })?;
+        self.open.extend(found.clone());
+        Ok(found)
+    }
+
+    /// Finds the file that had these bytes, or if it has been truncated, its copy.
+    pub fn find_marked(
+        &mut self,
+        id: FileId,
+        read: &Fingerprint,
+    ) -> io::Result<Option<Rc<LogFile>>> {
+        match self.find(id)? {
+            Some(file) if file.matches(read)? => return Ok(Some(file)),
+            Some(truncated) => self.note_unread(truncated.id),
+            None => {}
+        }
+        // The copy may be younger than the last look.
+        self.look()?;
+        self.find_copy(id, read)
     }
 
     /// Finds the longest copy of the file `original`, of which `read` has been read.
@@ -291,9 +333,7 @@ impl Rotation {
 
     /// Whether a file has a name under which the files after it would be found too.
     pub fn has_known_name(&self, file: &LogFile) -> io::Result<bool> {
-        let is_listed =
-            self.list(names::is_rotated)?.iter().any(|(_, about)| FileId::of(about) == file.id);
-        Ok(is_listed || self.is_live(file))
+        Ok(self.is_live(file) || self.path_of(file.id, names::is_rotated)?.is_some())
     }
 
     /// The compressed files that were last written after `since_ns` and before any file that waits.
@@ -317,5 +357,42 @@ impl Rotation {
         let has_own =
             is_deleted || files.first().is_some_and(|(_, file)| modified_ns(file) == since_ns);
         Ok(files.into_iter().skip(has_own.into()).map(|(path, _)| path).collect())
+    }
+}
+
+/// Repeats an attempt that a rotation can spoil, until it gives something.
+fn until_settled<T>(mut attempt: impl FnMut() -> io::Result<Option<T>>) -> io::Result<T> {
+    let settled = (0..100).find_map(|_| attempt().transpose());
+    settled.unwrap_or_else(|| {
+        Err(io::Error::other("the log's files are renamed too often to be listed"))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{fs, thread};
+
+    use super::*;
+
+    #[test]
+    fn a_file_is_found_while_a_rotation_renames_it() {
+        let dir = tempfile::tempdir().unwrap();
+        let old = |number: u32| dir.path().join(format!("app.log.{number}"));
+        (0..40).for_each(|number| fs::write(old(number), "line\n").unwrap());
+        for round in 0..500 {
+            let id = FileId::at(&old(round + round % 40)).unwrap();
+            let mut rotation = Rotation::new(dir.path().join("app.log"), History::default());
+            thread::scope(|scope| {
+                scope.spawn(|| {
+                    (round..round + 40)
+                        .rev()
+                        .for_each(|it| fs::rename(old(it), old(it + 1)).unwrap())
+                });
+                assert!(
+                    rotation.find(id).unwrap().is_some_and(|file| file.id == id),
+                    "round {round}"
+                );
+            });
+        }
     }
 }
