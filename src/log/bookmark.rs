@@ -1,6 +1,6 @@
 //! A note of where a producer's input stood, which the ring's header keeps with the ops.
 
-use crate::wire::{Epoch, Position, Seq, fields};
+use crate::wire::{Epoch, Opening, Position, Seq, fields};
 
 /// The application's note of its place in some input, from [`Producer::bookmark`](crate::Producer::bookmark).
 ///
@@ -25,9 +25,11 @@ impl Bookmark {
     /// The most bytes that a bookmark holds.
     pub const MAX_LEN: usize = 4096;
 
-    /// Notes where the ring's head stands as the ring is opened.
-    pub(super) fn reopened(self, head: Position) -> Self {
-        let last = if head.epoch == self.epoch { head.seq } else { self.last.min(head.seq) };
-        Self { last, ..self }
+    /// Notes where its opening ended, as the ring is opened again. The header may not know that, if the
+    /// opening after it was killed before it had stored one.
+    pub(super) fn reopened(self, openings: &[Opening], head: Position) -> Self {
+        let mut ends = openings.iter().map(|opening| opening.parent).chain([head]);
+        let end = ends.find(|end| end.epoch == self.epoch);
+        Self { last: end.map_or(self.last.min(head.seq), |end| end.seq), ..self }
     }
 }

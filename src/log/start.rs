@@ -58,6 +58,7 @@ pub(super) fn start(
         Role::Origin | Role::Copy | Role::Source => SyncRule::Always,
     };
 
+    let bookmark = header.bookmark.clone().map(|it| it.reopened(&contents.openings, head.position));
     let first = contents.openings.first().filter(|first| first.parent == Position::START);
     let state = LogState {
         tail,
@@ -78,7 +79,7 @@ pub(super) fn start(
         asked: Asked::default(),
         fetches: Vec::new(),
         stopped: None,
-        bookmark: header.bookmark.clone().map(|bookmark| bookmark.reopened(head.position)),
+        bookmark,
         input_stall: None,
     };
     let (map_writer, map) = mapping.share(tail.offset..head.offset);

@@ -26,6 +26,20 @@ fn a_bookmark_comes_back_with_the_ops_that_its_own_opening_appended_after_it() {
     }
 }
 
+#[test]
+fn a_bookmark_keeps_its_ops_through_an_opening_that_was_killed_before_it_stored_a_header() {
+    let (node, dir) = (listener("n"), tempfile::tempdir().unwrap());
+    let open = || node.producer("p", Ring::open(dir.path(), MIB).unwrap()).unwrap();
+    let mut producer = open();
+    producer.store_bookmark(b"line 0").unwrap();
+    append(&mut producer, 5);
+    producer.close().unwrap();
+    let before = copy(dir.path());
+    open().close().unwrap();
+    std::fs::copy(before.path().join("ring.synced"), dir.path().join("ring.synced")).unwrap();
+    assert_eq!(open().bookmark().unwrap().last, Seq(5));
+}
+
 /// Stores nothing, and has dealt with the ops up to `limit` only.
 struct Forgetful {
     limit: Seq,

@@ -112,7 +112,13 @@ fn a_log_that_is_rotated_at_both_ends_arrives_byte_for_byte_under_random_kills()
     let len = |name: &String| site.path(name).metadata().map_or(0, |file| file.len() as usize);
     assert_eq!(failures, [""; 0]);
     eventually(|| outputs.iter().map(len).sum::<usize>() >= written.len());
-    assert!(Vec::from_iter(outputs.iter().flat_map(|name| site.read(name))) == written);
+    let output = Vec::from_iter(outputs.iter().flat_map(|name| site.read(name)));
+    let same = output.iter().zip(&written).take_while(|(a, b)| a == b).count();
+    assert_eq!(
+        [same, output.len()],
+        [written.len(); 2],
+        "the bytes that agree, and all of the output"
+    );
     assert!(rotations > 0 && outputs.len() > 1 && kills.iter().all(|&kills| kills > 0));
     println!(
         "{} bytes; the log was rotated {rotations} times and the output {} times; send was killed {} times and recv {} times",
