@@ -189,6 +189,34 @@ pub enum Event {
         /// The panic's message.
         failure: Failure,
     },
+    /// A producer of this node has been told to forget a standby, so its ops no longer wait for that.
+    #[non_exhaustive]
+    StandbyForgotten {
+        /// The producer's name.
+        producer: String,
+        /// The standby's name.
+        standby: String,
+        /// How many standbys its ops still wait for.
+        left: usize,
+    },
+    /// A replica set of which this node is a member has a new active leader.
+    #[non_exhaustive]
+    NewLeader {
+        /// The producer that the set holds.
+        producer: String,
+        /// The leader's term.
+        term: u32,
+        /// The name of its node.
+        leader: String,
+    },
+    /// Something has gone wrong with such a set. The node's status says whether it still is.
+    #[non_exhaustive]
+    SetProblem {
+        /// The producer that the set holds.
+        producer: String,
+        /// What is wrong, and the way out.
+        reason: String,
+    },
 }
 
 impl fmt::Display for Event {
@@ -240,6 +268,22 @@ impl fmt::Display for Event {
                 write!(f, "consumer {consumer:?} has skipped ops {first} to {last} of {producer:?}")
             }
             Self::TaskFailing { task, reason, .. } => write!(f, "{task}: {reason}"),
+            Self::StandbyForgotten { producer, standby, left: 0 } => write!(
+                f,
+                "{producer:?} has forgotten its last standby, {standby:?}: its ops now leave with no copy on another machine"
+            ),
+            Self::StandbyForgotten { producer, standby, left } => {
+                write!(
+                    f,
+                    "{producer:?} no longer waits for standby {standby:?}; standbys left: {left}"
+                )
+            }
+            Self::NewLeader { producer, term, leader } => {
+                write!(f, "{leader:?} leads replica set {producer:?} in term {term}")
+            }
+            Self::SetProblem { producer, reason } => {
+                write!(f, "replica set {producer:?}: {reason}")
+            }
             Self::Panicked { what, failure } => write!(f, "{what} has stopped: {failure}"),
             Self::ProducerStopped { producer, reason } => {
                 write!(f, "producer {producer:?} has stopped: {reason}")

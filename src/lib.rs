@@ -19,6 +19,7 @@ mod log;
 mod node;
 mod produce;
 mod proto;
+pub mod replica;
 mod runtime;
 #[cfg(test)]
 mod sim;
@@ -39,7 +40,7 @@ pub use error::{Error, LinkError, WaitError};
 pub use event::Event;
 pub use log::{AppendError, Bookmark, Inspection, Registered, Release, Ring, RingError, Stopped};
 pub use node::{Driver, Node, NodeBuilder};
-pub use produce::{DependsOn, Producer, Recovery, SharedProducer, Until};
+pub use produce::{DependsOn, Outputs, Producer, ProducerSink, Recovery, SharedProducer, Until};
 pub use proto::{Action, Peer, Side};
 pub use runtime::Idle;
 pub use transport::{Tls, Trust};
@@ -75,6 +76,10 @@ struct GettingStarted;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/topologies.md")]
 struct Topologies;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/replicas.md")]
+struct Replicas;
 
 #[cfg(doctest)]
 #[doc = include_str!("../docs/security.md")]

@@ -8,7 +8,7 @@ use syn::visit::{self, Visit};
 use syn::{ImplItem, Item, ReturnType, Type, UseTree};
 
 /// Each may use only those before it.
-const LAYERS: [&str; 16] = [
+const LAYERS: [&str; 17] = [
     "base",
     "wire",
     "log",
@@ -21,6 +21,7 @@ const LAYERS: [&str; 16] = [
     "channel",
     "consume",
     "produce",
+    "replica",
     "runtime",
     "node",
     "dispatch",

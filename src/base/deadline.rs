@@ -23,6 +23,14 @@ impl NoBlocking {
         Self(PhantomData)
     }
 
+    /// Lets `wait` block even so. What it waits for must need nothing of this thread, or the wait must be short.
+    pub fn except<T>(wait: impl FnOnce() -> T) -> T {
+        let guards = GUARDS.replace(0);
+        let result = wait();
+        GUARDS.set(guards);
+        result
+    }
+
     pub fn applies() -> bool {
         GUARDS.get() > 0
     }

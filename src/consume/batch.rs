@@ -45,11 +45,11 @@ impl Batch {
     }
 
     #[inline]
-    pub(super) fn records(&self) -> Records<'_> {
+    pub(crate) fn records(&self) -> Records<'_> {
         Records::new(&self.records, self.from)
     }
 
-    pub(super) fn name(&self) -> &Name {
+    pub(crate) fn name(&self) -> &Name {
         &self.producer
     }
 

@@ -9,6 +9,7 @@ use super::agenda::Rules;
 use super::batch::Batch;
 use super::checkpoint::Checkpoint;
 use super::handle::Consumer;
+use super::intake::Intake;
 use super::policy::{OnFailure, OnFork};
 use super::pull::Deliveries;
 use super::schedule::Schedule;
@@ -19,6 +20,7 @@ use super::work::{self, AnySink, LaneSink, Prepare, Reply, SinkCall};
 use crate::base::fault::Fault;
 use crate::base::time::Now;
 use crate::error::{Error, in_range};
+use crate::log::MemberLog;
 use crate::proto::{ConsumerKind, ConsumerPort, ConsumerProfile};
 use crate::wire::{Filter, Name, Patterns, Retention, Start, Terms, wall_us};
 
@@ -84,6 +86,15 @@ impl ConsumerBuilder {
             ));
         }
         Deliveries::start(checkpoint, |sink| self.run(sink))
+    }
+
+    /// Starts to append the ops that it follows to a replica set, which this node leads in `term`.
+    pub(crate) fn run_intake(self, log: Arc<MemberLog>, term: u32) -> Result<Consumer, Error> {
+        let writers = self.settings.profile(ConsumerKind::Intake)?.patterns;
+        self.inline().start_with(ConsumerKind::Intake, || {
+            let intake = Intake::open(log, term, writers).map_err(Error::Sink)?;
+            Ok((intake.taken(), vec![Box::new(intake)]))
+        })
     }
 
     /// Does the work that needs no order, such as decoding, on many batches at once.

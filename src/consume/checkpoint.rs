@@ -86,6 +86,20 @@ impl Checkpoint {
         self.note(&changes.inherited, &changes.retired, &changes.filter);
     }
 
+    /// Moves to a position within a group, unless it is there already.
+    pub(crate) fn advance(&mut self, producer: &Name, position: Position) {
+        self.positions.raise(producer, position);
+    }
+
+    /// Takes a group's filter ahead of its ops. Returns whether it had another.
+    pub(crate) fn adopt_filter(&mut self, filter: &Filter) -> bool {
+        let is_new = self.filter != *filter;
+        if is_new {
+            self.filter = filter.clone();
+        }
+        is_new
+    }
+
     /// The order of their retirement is not stored, so they are ordered by their last epochs.
     pub(super) fn retired_oldest_first(&self) -> Vec<&Name> {
         let mut retired = Vec::from_iter(&self.retired);

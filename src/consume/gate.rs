@@ -17,7 +17,7 @@ use crate::event::Event;
 use crate::proto::{ConsumerProfile, Urgency};
 use crate::wire::record::Kind;
 use crate::wire::{
-    Cause, Clock, Halt, MAX_CLOCK, Name, Obstacle, Position, Stall, StallCause, Start,
+    Cause, Clock, Halt, MAX_CLOCK, Name, Obstacle, Position, Seq, Stall, StallCause, Start,
 };
 
 /// How long an op waits for another before that is reported.
@@ -72,6 +72,8 @@ impl CausalGate {
         for record in whole.records() {
             let owed = &mut tracks[id].owed;
             owed.fold(record.clock);
+            // An entry for op 0 is no dependency. A replica set notes its writers' positions in such entries.
+            owed.retain(|_, position| position.seq > Seq(0));
             if record.has_ops() && !owed.is_empty() {
                 let owed = mem::take(owed);
                 let awaited = self.sort_out(&owed, tracks, retirements, &agenda.rules.profile)?;

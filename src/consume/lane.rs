@@ -13,11 +13,11 @@ use super::work::{LaneSink, SinkCall};
 use crate::base::backoff::Backoff;
 use crate::base::fault::Failure;
 use crate::event::Event;
-use crate::proto::Urgency;
+use crate::proto::{ConsumerKind, Urgency};
 use crate::wire::{Stall, StallCause};
 
-/// How often a relay looks at copies that are syncing.
-const RELAY_SYNC_POLL: Duration = Duration::from_millis(1);
+/// How often a sink that is a ring is asked how far that has synced or released.
+const RING_POLL: Duration = Duration::from_millis(1);
 
 pub(super) struct Lane {
     number: usize,
@@ -192,7 +192,13 @@ impl Lane {
             tracks[id].handle_synced(limit, agenda)
         });
         self.is_sync_lagging = !unsynced.is_empty();
-        let pause = if agenda.rules.is_relay() { RELAY_SYNC_POLL } else { SYNC_LAG };
+        let has_ops =
+            |&id| tracks[id].progress().durable.seq != tracks[id].progress().committed.seq;
+        let pause = match agenda.rules.profile.kind {
+            ConsumerKind::Relay => RING_POLL,
+            ConsumerKind::Intake if unsynced.iter().any(has_ops) => RING_POLL,
+            ConsumerKind::Intake | ConsumerKind::Sink => SYNC_LAG,
+        };
         let todo = &mut agenda.lanes[self.number];
         todo.sync_at = self.is_sync_lagging.then(|| now + pause);
         todo.is_sync_asked = false;

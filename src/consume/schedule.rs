@@ -22,7 +22,7 @@ use super::work::{LaneSink, Outcome, Reply, SinkCall, Work};
 use crate::base::fault::Failure;
 use crate::base::time::Now;
 use crate::context::Context;
-use crate::proto::{CheckedBatch, Follow, TrackInput, TrackView, Updates, Urgency};
+use crate::proto::{CheckedBatch, ConsumerKind, Follow, TrackInput, TrackView, Updates, Urgency};
 use crate::wire::{Cause, Name, Position, Seq, Stall};
 
 /// How often a sink that can count its parked ops is asked to.
@@ -120,9 +120,9 @@ impl Schedule {
         self.last_failure.as_ref()
     }
 
-    /// Has the node's later ops depend on these positions. Those of a relay's node depend on nothing.
+    /// Has the node's later ops depend on these positions. They do not depend on what it only passes on.
     fn publish<'a>(&self, positions: impl Iterator<Item = (&'a Name, Position)>) {
-        if !self.agenda.rules.is_relay() {
+        if self.agenda.rules.profile.kind == ConsumerKind::Sink {
             self.context.clock().merge(&self.agenda.rules.profile.name, positions);
         }
     }

@@ -6,13 +6,14 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::checkpoint::Checkpoint;
+use super::handle::Consumer;
 use super::scheduler::{Scheduler, Threading};
 use super::worker::Worker;
 use crate::base::job::{BoxedJob, Placement};
 use crate::base::time::Now;
 use crate::context::{Command, Context};
 use crate::error::{Error, check_vacancy};
-use crate::proto::ConsumerPort;
+use crate::proto::{ConsumerKind, ConsumerPort};
 use crate::wire::Name;
 
 type Consumers = BTreeMap<Name, Arc<Scheduler>>;
@@ -76,6 +77,15 @@ impl ConsumerTable {
     pub fn running(&self) -> Vec<Arc<Scheduler>> {
         let consumers = self.consumers.lock();
         consumers.iter().flat_map(Consumers::values).filter(|it| !it.is_over()).cloned().collect()
+    }
+
+    /// The running consumers that follow a producer, leaving aside relays.
+    pub fn followers_of(&self, producer: &str) -> Vec<Consumer> {
+        let follows = |scheduler: &Arc<Scheduler>| {
+            let profile = scheduler.profile();
+            profile.kind == ConsumerKind::Sink && profile.patterns.matches(producer)
+        };
+        self.running().into_iter().filter(follows).map(Consumer::new).collect()
     }
 
     pub fn retire(&self, producer: &Name) {

@@ -191,7 +191,7 @@ impl Track {
             let pause = agenda.pause_after_failure(&mut self.backoff);
             self.retry_at = Some(now + (pause / 8).min(ROOM_POLL));
             if self.stall.is_none() {
-                let detail = "the relay's ring is full: it waits for its own consumers";
+                let detail = "its own ring is full, and waits for the consumers of that";
                 self.stall = Some(Stall::new(StallCause::Paused, detail));
                 self.notify(Urgency::Soon, agenda);
             }

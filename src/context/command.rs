@@ -8,10 +8,10 @@ use crossbeam_channel::Sender;
 
 use crate::base::job::BoxedJob;
 use crate::base::notifier::Notifier;
-use crate::log::{Log, Recall};
-use crate::proto::{ChannelPort, ConsumerPort, Side};
+use crate::log::{Log, MemberLog, Recall};
+use crate::proto::{ChannelPort, ConsumerPort, ReplicaPort, Side};
 use crate::transport::Address;
-use crate::wire::{Halt, Name};
+use crate::wire::{Halt, Name, SetRecord};
 
 pub(crate) enum Command {
     Connect(Address),
@@ -27,7 +27,7 @@ pub(crate) enum Command {
     /// What this peer may do has changed.
     Reauthorise(String),
 
-    AddLog(Arc<Log>),
+    AddLog(Arc<Log>, Option<Box<Joining>>),
     RemoveLog(Name),
     AddDamagedLog(Name, Halt),
     BeginRecall(Arc<Recall>),
@@ -42,4 +42,12 @@ pub(crate) enum Command {
     /// It is dropped once the commands before it have been handled.
     Barrier(Sender<()>),
     Shutdown,
+}
+
+/// What the loop needs besides a log, to make the node a member of a replica set.
+pub(crate) struct Joining {
+    pub log: Arc<MemberLog>,
+    pub port: Arc<dyn ReplicaPort>,
+    /// The record to propose if there is none yet.
+    pub first: SetRecord,
 }

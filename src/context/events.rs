@@ -64,7 +64,10 @@ impl Events {
     /// Never blocks: the oldest event makes way.
     pub fn emit(&self, mut event: Event) {
         match event {
-            Event::LinkUp { .. } | Event::LinkDown { .. } | Event::SourceUp { .. } => {
+            Event::LinkUp { .. }
+            | Event::LinkDown { .. }
+            | Event::SourceUp { .. }
+            | Event::NewLeader { .. } => {
                 tracing::info!("{event}")
             }
             Event::Halted { .. } | Event::ProducerStopped { .. } | Event::Panicked { .. } => {

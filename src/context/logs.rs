@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::command::Command;
+use super::command::{Command, Joining};
 use crate::base::job::Executor;
 use crate::base::mailbox::Mailbox;
 use crate::base::notifier::Notifier;
@@ -106,7 +106,29 @@ impl LogTable {
     }
 
     /// Opens an epoch unless the ring is a copy, and serves it.
-    pub fn start(&self, producer: Name, mut ring: Ring, role: Role) -> Result<LogWriter, Error> {
+    pub fn start(&self, producer: Name, ring: Ring, role: Role) -> Result<LogWriter, Error> {
+        let (writer, open) = self.open(producer, ring, role)?;
+        self.insert(open, None).map(|()| writer)
+    }
+
+    /// Serves the ring of a replica set's member. `join` is given its writer, before the loop has it.
+    pub fn start_member<T>(
+        &self,
+        producer: Name,
+        ring: Ring,
+        join: impl FnOnce(LogWriter) -> (Joining, T),
+    ) -> Result<T, Error> {
+        let (writer, open) = self.open(producer, ring, Role::Member)?;
+        let (joining, result) = join(writer);
+        self.insert(open, Some(Box::new(joining))).map(|()| result)
+    }
+
+    fn open(
+        &self,
+        producer: Name,
+        mut ring: Ring,
+        role: Role,
+    ) -> Result<(LogWriter, OpenLog), Error> {
         ring.store_mut().check_term()?;
         self.check_room(&producer, role)?;
         let (writer, mut syncer) =
@@ -116,21 +138,22 @@ impl LogTable {
         // The epoch record, and all before it, must be on disk before anything is sent.
         syncer.as_mut().map_or(Ok(()), |syncer| syncer.flush(Now::read().instant))?;
         let syncer = syncer.map(|syncer| syncer.spawn()).transpose()?;
-        self.insert(OpenLog { log: writer.log().clone(), syncer }).map(|()| writer)
+        let open = OpenLog { log: writer.log().clone(), syncer };
+        Ok((writer, open))
     }
 
     /// Serves the log of a source, whose epoch has been saved.
     pub fn add_sourced(&self, log: Arc<Log>) -> Result<(), Error> {
-        self.insert(OpenLog { log, syncer: None })
+        self.insert(OpenLog { log, syncer: None }, None)
     }
 
-    fn insert(&self, open: OpenLog) -> Result<(), Error> {
+    fn insert(&self, open: OpenLog, joining: Option<Box<Joining>>) -> Result<(), Error> {
         let log = &open.log;
         let inserted = self.with(|state| {
             // Another thread may have taken the name meanwhile, and the roster may have changed.
             state.check_room(log.producer(), log.role())?;
             state.apply_roster(log);
-            self.commands.post(Command::AddLog(log.clone())).map_err(|_| Error::Closed)?;
+            self.commands.post(Command::AddLog(log.clone(), joining)).map_err(|_| Error::Closed)?;
             Ok(state.logs.insert(log.producer().clone(), open.clone()))
         });
         let displaced = inserted.flatten().inspect_err(|_| open.close())?;

@@ -12,7 +12,7 @@ mod shared;
 mod storage;
 
 pub(crate) use clock::NodeClock;
-pub(crate) use command::Command;
+pub(crate) use command::{Command, Joining};
 pub(crate) use events::Events;
 pub(crate) use local_loop::{LocalLoop, Registration as LocalLoopRegistration};
 pub(crate) use shared::Context;

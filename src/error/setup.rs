@@ -7,7 +7,7 @@ use std::ops::RangeInclusive;
 
 use crate::base::deadline::GaveUp;
 use crate::base::fault::Fault;
-use crate::log::{RingError, Stopped};
+use crate::log::{NotLeader, RingError, Stopped};
 use crate::wire::{Halt, InvalidName, Name, Seq};
 
 /// A node, a producer, a consumer or a channel could not be set up, directed or closed.
@@ -145,6 +145,12 @@ pub enum WaitError {
     /// The consumer was closed, or the node has shut down.
     #[error("what was waited on has been closed")]
     Closed,
+    /// A later leader of the replica set has gone on without the op. No consumer ever gets it.
+    #[error("op {0} was dropped when another member took over: append it again there")]
+    Dropped(Seq),
+    /// This member does not lead its replica set.
+    #[error(transparent)]
+    NotLeader(#[from] NotLeader),
 }
 
 impl From<GaveUp> for WaitError {

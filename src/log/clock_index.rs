@@ -61,6 +61,18 @@ impl ClockIndex {
         Some(len)
     }
 
+    /// For the writer: drops the records from `offset` on, before which the whole clock is `clock`.
+    pub fn rewind(&self, offset: u64, clock: Clock) {
+        let mut closed = self.closed.lock();
+        let mut start = self.open_start.swap(u64::MAX, Ordering::Relaxed);
+        while let Some(run) = closed.runs.pop_back_if(|run| run.records.end > offset) {
+            start = run.records.start;
+        }
+        if start < offset {
+            closed.runs.push_back(Run { records: start..offset, clock_after: clock });
+        }
+    }
+
     fn open_run(&self) -> Range<u64> {
         self.open_start.load(Ordering::Relaxed)..self.open_end.load(Ordering::Relaxed)
     }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::AppendError;
+use super::cursor::Cursor;
 use super::shared::Log;
 use super::writer::LogWriter;
 use crate::base::time::coarse_wall_us;
@@ -28,6 +29,28 @@ impl Copier {
         self.writer.position()
     }
 
+    pub(super) fn writer(&self) -> &LogWriter {
+        &self.writer
+    }
+
+    pub(super) fn writer_mut(&mut self) -> &mut LogWriter {
+        &mut self.writer
+    }
+
+    /// As [`LogWriter::rewind`].
+    pub(super) fn rewind(&mut self, head: Cursor) -> bool {
+        let has_moved = self.writer.rewind(head);
+        self.clock = self.writer.clock();
+        has_moved
+    }
+
+    /// As [`LogWriter::restart`].
+    pub(super) fn restart(&mut self, head: Cursor, clock: Clock) -> bool {
+        let has_moved = self.writer.restart(head, clock);
+        self.clock = self.writer.clock();
+        has_moved
+    }
+
     /// Enters an epoch that follows the head, if there is room, so that no holder of a branch that
     /// has lost can lead the copy back along that.
     pub fn enter(&mut self, opening: Opening) {
@@ -39,6 +62,7 @@ impl Copier {
     /// Stores the checked records that follow the head, for as long as there is room.
     pub fn copy(&mut self, mut records: Records<'_>) -> Result<(), AppendError> {
         loop {
+            self.writer.append_plain_copies(&mut records);
             let bytes = records.rest;
             let Some(record) = records.next() else { return Ok(()) };
             if record.after <= self.head() {

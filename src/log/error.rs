@@ -87,6 +87,23 @@ pub enum RingError {
         "this ring cannot serve both a relay and the producer {0:?} itself: promote or demote it, or use another directory"
     )]
     OtherRole(String),
+    /// The ring of a replica set's member was opened as something else, promoted or demoted.
+    #[error(
+        "this ring of {0:?} belongs to a member of a replica set: run it as that, or use another directory"
+    )]
+    OfMember(String),
+    /// The ring of a producer or a relay was opened as a member's.
+    #[error("this ring of {0:?} was not made for a member of a replica set: use another directory")]
+    NotOfMember(String),
+    /// A ring cannot be made so small, as its consumers lack too many ops.
+    #[error(
+        "the ops that its consumers lack need a ring of {needed} bytes: choose that, or let them catch up first"
+    )]
+    #[non_exhaustive]
+    TooSmall {
+        /// The least capacity that would hold them.
+        needed: u64,
+    },
     /// There is no ring to open, or it has never held a producer.
     #[error("there is no ring in {0:?}: check the path")]
     Missing(PathBuf),
@@ -166,6 +183,21 @@ pub enum AppendError {
     /// The producer has stopped.
     #[error(transparent)]
     Stopped(#[from] Stopped),
+    /// The term in which this member led its replica set is over.
+    #[error(transparent)]
+    NotLeader(#[from] NotLeader),
+}
+
+/// A member of a replica set does not lead, or no longer in the same term.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("this member does not lead the replica set: {}", match leader {
+    Some(leader) => format!("go to {leader:?}, which does"),
+    None => "it knows of no other that does yet, so try again".into(),
+})]
+#[non_exhaustive]
+pub struct NotLeader {
+    /// The member that leads instead, as far as this one knows.
+    pub leader: Option<String>,
 }
 
 fn way_out(part: &str, limit: usize) -> &'static str {

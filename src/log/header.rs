@@ -9,9 +9,10 @@ use std::io;
 use super::Bookmark;
 use super::cursor::Cursor;
 use super::disk::Disk;
+use super::membership::Membership;
 use super::registry::{MAX_CONSUMERS, StoredRegistration};
 use crate::wire::{
-    Clock, Epoch, Field, MAX_CLOCK, Malformed, Name, Position, fields, seal, unseal,
+    Clock, Epoch, Field, MAX_CLOCK, Malformed, Name, Position, SetRecord, fields, seal, unseal,
 };
 
 pub(super) const MAGIC: &[u8; 8] = b"oncering";
@@ -23,7 +24,12 @@ pub(super) const MAX_CAPACITY: u64 = 1 << 40;
 const LABEL_LEN: u64 = 4096;
 const SLOT_LEN: u64 = 1152 << 10;
 const _: () = assert!(
-    SLOT_LEN as usize >= 1024 + Bookmark::MAX_LEN + MAX_CLOCK + MAX_CONSUMERS * (256 + 45 + 8)
+    SLOT_LEN as usize
+        >= 1024
+            + Bookmark::MAX_LEN
+            + SetRecord::MAX_LEN
+            + MAX_CLOCK
+            + MAX_CONSUMERS * (256 + 45 + 8)
 );
 
 /// Where the records begin.
@@ -79,6 +85,8 @@ pub(super) struct Header {
     pub bookmark: Option<Bookmark>,
     /// The XXH3 of each standby's name. The names themselves are among `consumers`.
     pub standbys: Vec<u64>,
+    /// A member of a replica set is stored as a copy, so that no earlier release opens it as an origin.
+    pub membership: Option<Membership>,
 }
 fields!(Header {
     generation,
@@ -92,7 +100,7 @@ fields!(Header {
     tail_clock,
     synced,
     consumers
-} added { is_mirrored, bookmark, standbys });
+} added { is_mirrored, bookmark, standbys, membership });
 
 impl Header {
     /// The latest intact header.
@@ -116,6 +124,7 @@ impl Header {
         self.tail.offset <= self.synced.offset
             && self.synced.offset.max(self.generation) < 1 << 63
             && self.consumers.len() <= MAX_CONSUMERS
+            && self.membership.as_ref().is_none_or(Membership::is_plausible)
     }
 
     /// Writes it, syncs the file, and mirrors it. The previous generation must have been synced.

@@ -44,6 +44,24 @@ impl Indexer {
         &self.clocks
     }
 
+    /// Forgets the records from `offset` on. Those before it depend on `clock`.
+    pub fn rewind(&mut self, offset: u64, clock: Clock) {
+        self.clocks.rewind(offset, clock);
+        self.begin_at(offset);
+    }
+
+    /// Forgets every record. The next is at `offset`, and those before it depend on `clock`.
+    pub fn restart(&mut self, offset: u64, clock: Clock) {
+        self.clocks.rewind(0, Clock::default());
+        self.clocks.move_tail(offset, clock);
+        self.begin_at(offset);
+    }
+
+    fn begin_at(&mut self, offset: u64) {
+        self.next_mark = (offset / self.marks.stride() + 1) * self.marks.stride();
+        self.changed.clear();
+    }
+
     /// Notes the end of a record, before readers can see it.
     #[inline(always)]
     pub fn note_boundary(&mut self, cursor: Cursor, previous_us: u64) {

@@ -23,6 +23,8 @@ pub struct Inspection {
     pub producer: Option<String>,
     /// Whether it is a relay's copy.
     pub is_copy: bool,
+    /// Whether it belongs to a member of a replica set.
+    pub is_member: bool,
     /// Its size in bytes.
     pub capacity: u64,
     /// The bytes that the retained records take.
@@ -112,7 +114,8 @@ fn read(dir: &Path, visit: &mut Visit<'_>) -> Result<Inspection, RingError> {
         }
         return Ok(Inspection {
             producer: producer.map(String::from),
-            is_copy: header.is_copy,
+            is_copy: header.is_copy && header.membership.is_none(),
+            is_member: header.membership.is_some(),
             capacity,
             used: contents.head.offset - header.tail.offset,
             base: contents.base(),

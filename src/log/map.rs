@@ -4,8 +4,8 @@
 //!
 //! # Why it is sound
 //!
-//! An offset counts bytes since the ring was made, and lies at `offset % capacity`. The *head* only
-//! rises, and so does the writer's *limit*, with `head <= limit <= head + capacity`.
+//! An offset counts bytes since the ring was made, and lies at `offset % capacity`. The *head* and
+//! the writer's *limit* rise, with `head <= limit <= head + capacity`.
 //!
 //! - There is one [`MapWriter`], and it writes only within `head..limit`.
 //! - A [`Lease`] reads only within `limit - capacity..head`, which is different memory.
@@ -16,6 +16,9 @@
 //!   between the two steps on each side, either the reader gives up or the writer sees its lease, and
 //!   then keeps its limit at most a capacity above that.
 //! - A lease ends with a release store, which the writer acquires before it reuses the bytes.
+//! - The head falls or jumps only while there is no lease at all. The writer first shuts new ones out, by
+//!   lowering the head or raising the floor, and then checks the announcements. A reader checks both after
+//!   its own announcement, so the same fences make this safe.
 //!
 //! A mapped file is preallocated and its length checked, so no access raises `SIGBUS`. Other
 //! processes are kept away by the ring's lock, which lives as long as the mapping; one that ignores
@@ -148,7 +151,8 @@ impl Map {
             len: (range.end - range.start) as usize,
         };
         fence(Ordering::SeqCst);
-        (range.start >= map.floor.load(Ordering::Relaxed)).then_some(lease)
+        (range.start >= map.floor.load(Ordering::Relaxed) && range.end <= map.head())
+            .then_some(lease)
     }
 
     /// Returns the slot that was used. Those of the overflow are numbered from [`SLOTS`].
@@ -250,6 +254,35 @@ impl MapWriter {
         self.index = if len == self.lap_left() { 0 } else { self.index + len };
         self.head += len as u64;
         self.map.head.store(self.head, Ordering::Release);
+    }
+
+    /// Moves the head back to `offset`, unless anybody has a lease. Returns whether it has.
+    pub fn rewind(&mut self, offset: u64) -> bool {
+        assert!((self.limit.saturating_sub(self.capacity as u64)..=self.head).contains(&offset));
+        self.map.head.store(offset, Ordering::Release);
+        fence(Ordering::SeqCst);
+        if self.map.lowest_lease() == FREE {
+            self.head = offset;
+            self.index = (offset % self.capacity as u64) as usize;
+        }
+        self.map.head.store(self.head, Ordering::Release);
+        self.head == offset
+    }
+
+    /// Empties the ring and moves the head on to `offset`, unless anybody has a lease. Returns whether it has.
+    pub fn restart(&mut self, offset: u64) -> bool {
+        assert!(offset > self.head);
+        let floor = self.map.floor.swap(offset, Ordering::Relaxed);
+        fence(Ordering::SeqCst);
+        if self.map.lowest_lease() != FREE {
+            self.map.floor.store(floor, Ordering::Relaxed);
+            return false;
+        }
+        self.head = offset;
+        self.index = (offset % self.capacity as u64) as usize;
+        self.limit = offset + self.capacity as u64;
+        self.map.head.store(offset, Ordering::Release);
+        true
     }
 
     /// Takes back the space below `offset`. Returns whether no lease stood in the way.

@@ -71,6 +71,9 @@ impl LogReader {
     /// Whether [`Self::register`] would find its records in memory. If not, they are being loaded, and
     /// the loop is notified when they are there.
     pub fn is_ready_to_seek(&mut self, position: Position, start: Start) -> bool {
+        if self.log.is_short_of(position) {
+            return false;
+        }
         let offset = self.log.view(&self.log.lock()).estimate_first_offset(position, start);
         self.read_ahead.limit(&self.log, offset) > offset
     }
@@ -216,7 +219,10 @@ impl LogReader {
     /// Returns the cursor's offset, unless the tail has passed its position.
     fn check_retained(&mut self) -> Result<u64, Cause> {
         let state = self.log.lock();
-        if self.cursor.position < state.base() {
+        // A member that has begun its ring anew may have done so at an earlier position.
+        let is_dropped =
+            self.cursor.offset < state.tail.offset && self.cursor.position != state.tail.position;
+        if self.cursor.position < state.base() || is_dropped {
             return Err(state.gap(self.cursor.position));
         }
         // The tail may have passed a pad before which the cursor still stands.
@@ -229,7 +235,7 @@ impl LogReader {
     pub fn has_more(&mut self) -> bool {
         let offset = self.cursor.offset;
         match self.log.role() {
-            Role::Origin | Role::Copy => {
+            Role::Origin | Role::Copy | Role::Member => {
                 self.log.is_released_beyond(offset, self.reach)
                     && self.read_ahead.limit(&self.log, offset) > offset
             }

@@ -29,6 +29,11 @@ pub(super) enum SyncRule {
     Always,
     /// Subscriptions that could hand the records back need not wait.
     Eager(EagerRelease),
+    /// A member's records wait for its set's word, and for nothing else.
+    Member {
+        has_disk: bool,
+        counts_synced: bool,
+    },
 }
 
 /// How far unsynced ops have gone, which a recovery and a clean stop both need to know.
@@ -63,7 +68,8 @@ impl Reach {
 pub(super) struct ReleaseGate {
     rule: SyncRule,
     synced: AtomicU64,
-    /// The offset that all standbys have reached, or the highest there is if there are none.
+    /// The offset that all standbys have reached, or the highest there is if there are none. For a
+    /// member, the offset that its set has released.
     replicated: AtomicU64,
     is_stopped: AtomicBool,
 }
@@ -74,7 +80,24 @@ impl ReleaseGate {
     }
 
     pub fn has_sync(&self) -> bool {
-        !matches!(self.rule, SyncRule::None)
+        !matches!(self.rule, SyncRule::None | SyncRule::Member { has_disk: false, .. })
+    }
+
+    pub fn counts_synced(&self) -> bool {
+        matches!(self.rule, SyncRule::Member { counts_synced: true, .. })
+    }
+
+    /// Whether an append may have to be sent before it is synced.
+    pub fn sends_unsynced(&self) -> bool {
+        matches!(self.rule, SyncRule::Eager(_) | SyncRule::Member { .. })
+    }
+
+    /// The offset that the tail may not pass. A member may have to cut off anything beyond it.
+    pub fn tail_limit(&self) -> u64 {
+        match self.rule {
+            SyncRule::Member { .. } => self.replicated.load(Ordering::Acquire),
+            _ => u64::MAX,
+        }
     }
 
     pub fn is_eager(&self) -> bool {
@@ -90,6 +113,7 @@ impl ReleaseGate {
     pub fn released(&self, reach: Reach, head: impl FnOnce() -> u64) -> u64 {
         let own = match &self.rule {
             SyncRule::None => head(),
+            SyncRule::Member { .. } => return self.replicated.load(Ordering::Acquire),
             SyncRule::Eager(eager)
                 if reach.past_sync
                     && eager.is_epoch_synced.load(Ordering::Acquire)

@@ -2,9 +2,10 @@
 
 use super::cursor::Cursor;
 use super::index::{Index, Move};
+use super::registry::Registration;
 use super::settings::RetentionPolicy;
 use super::state::LogState;
-use crate::wire::{Position, Retention, Seq, micros};
+use crate::wire::{Name, Position, Retention, Seq, micros};
 
 /// A search for a new tail.
 #[derive(Clone, Copy)]
@@ -12,7 +13,7 @@ pub(super) struct TailSearch {
     /// The tail need go no further than this offset.
     pub goal: u64,
     /// It never passes this one.
-    pub synced: u64,
+    pub limit: u64,
     pub now_us: u64,
 }
 
@@ -21,7 +22,7 @@ impl TailSearch {
     fn allows(self, policy: RetentionPolicy, step: Move) -> bool {
         let age_us = self.now_us.saturating_sub(step.appended_us);
         step.from.offset < self.goal
-            && step.to.offset <= self.synced
+            && step.to.offset <= self.limit
             && age_us >= micros(policy.minimum)
     }
 
@@ -39,7 +40,7 @@ impl TailSearch {
     }
 
     /// As [`Self::walk`], and evicts consumers that are past their limits if the writer is blocked.
-    pub fn walk_and_evict(self, index: &Index, state: &mut LogState) -> Cursor {
+    pub fn walk_and_evict(self, index: &Index, state: &mut LogState, standbys: &[Name]) -> Cursor {
         loop {
             let policy = state.retention;
             let tail = self.walk(index, state.tail, policy, state.registry.freed());
@@ -51,7 +52,12 @@ impl TailSearch {
             });
             let waited_us = index.appended_us(tail).map_or(0, |us| self.now_us.saturating_sub(us));
             let head = index.walk(tail, |_| true).position.seq;
-            if !evict(state, next.position, head, waited_us) {
+            // While a standby lacks an op nobody else is sent it, so the others are not to blame.
+            let is_standby = |name: &Name, known: &Registration| {
+                standbys.contains(name) && known.progress.committed < next.position
+            };
+            let lags = |_: &Name, known: &Registration| known.progress.durable < next.position;
+            if !evict(state, is_standby, head, waited_us) && !evict(state, lags, head, waited_us) {
                 return tail;
             }
         }
@@ -68,12 +74,16 @@ pub(super) fn frees_with_time(state: &LogState) -> bool {
     !state.retention.minimum.is_zero() || may_evict(state)
 }
 
-/// Evicts the consumers that lack `next`, if every one of them is past its limit.
-fn evict(state: &mut LogState, next: Position, head: Seq, waited_us: u64) -> bool {
+/// Evicts the consumers that lag, if every one of them is past its limit.
+fn evict(
+    state: &mut LogState,
+    lags: impl Fn(&Name, &Registration) -> bool,
+    head: Seq,
+    waited_us: u64,
+) -> bool {
     let consumers = state.registry.consumers.iter_mut();
-    let mut laggards = Vec::from_iter(
-        consumers.filter(|(_, known)| known.pins() && known.progress.durable < next),
-    );
+    let mut laggards =
+        Vec::from_iter(consumers.filter(|(name, known)| known.pins() && lags(name, known)));
     let is_due = laggards.iter().all(|(_, known)| match known.retention {
         Retention::UntilLag(ops) => head.0.saturating_sub(known.progress.durable.seq.0) > ops,
         Retention::UntilAge(age) => waited_us > micros(age),

@@ -13,7 +13,7 @@ use super::registry::RegistryFull;
 use super::settings::{Role, Settings, boxed_snapshots};
 use super::start::{self, Environment};
 use super::store::Store;
-use super::{Inspection, LogWriter, Release, RingError, Syncer, inspect, mend};
+use super::{Inspection, LogWriter, Release, RingError, Syncer, inspect, mend, resize};
 use crate::base::fault::Fault;
 use crate::wire::{Name, Op, Retention, Seq};
 
@@ -49,7 +49,7 @@ impl Ring {
 
     /// Opens and recovers the ring in `dir`, or makes one of `capacity` bytes there.
     ///
-    /// A ring keeps the capacity that it was made with, and takes twice that on disk. Records that are
+    /// A ring keeps its capacity until it is [resized](Self::resize), and takes twice that on disk. Records that are
     /// damaged in one of its two files are mended from the other: see [`repairs`](Self::repairs).
     ///
     /// # Errors
@@ -83,7 +83,26 @@ impl Ring {
             opened => return opened,
         }
         let mut ring = Self::open_existing(dir)?;
-        ring.store.note_earlier_repair(format!("{SYNCED} has been rebuilt from {MAPPED}"));
+        ring.store.repairs_mut().insert(0, format!("{SYNCED} has been rebuilt from {MAPPED}"));
+        Ok(ring)
+    }
+
+    /// Gives the ring in `dir` another capacity, and opens it. It keeps its history and its consumers.
+    ///
+    /// A smaller ring drops the oldest ops that every consumer has, as far as it must. The disk needs room
+    /// for the new synced file beside the old one. A crash meanwhile leaves one ring or the other.
+    ///
+    /// # Errors
+    /// As for [`open_existing`](Self::open_existing), and if the ops that consumers lack do not fit.
+    pub fn resize(dir: impl AsRef<Path>, capacity: u64) -> Result<Self, RingError> {
+        let (capacity, ring) = (check_capacity(capacity)?, Self::open_existing(&dir)?);
+        if ring.capacity() == capacity {
+            return Ok(ring);
+        }
+        let repairs = ring.repairs().to_vec();
+        resize::resize(ring.store, capacity)?;
+        let mut ring = Self::open_existing(dir)?;
+        *ring.store.repairs_mut() = repairs;
         Ok(ring)
     }
 
@@ -116,7 +135,7 @@ impl Ring {
     /// promote the one that has the most. Never give one term out twice.
     ///
     /// # Errors
-    /// If it holds nothing, has seen a term as high, or cannot be synced.
+    /// If it holds nothing, is a member's of a replica set, has seen a term as high, or cannot be synced.
     pub fn promote(&mut self, term: u32) -> Result<(), RingError> {
         self.store.promote(term)
     }
@@ -128,7 +147,7 @@ impl Ring {
     /// only once it has followed the new origin.
     ///
     /// # Errors
-    /// If it has never held a producer, or cannot be synced.
+    /// If it has never held a producer, is a member's of a replica set, or cannot be synced.
     pub fn demote(&mut self) -> Result<(), RingError> {
         self.store.demote()
     }
@@ -136,7 +155,8 @@ impl Ring {
     /// Sets when ops leave the ring: by default once they are synced. A relay's copy ignores it.
     ///
     /// A standby is expected as a required consumer. While one is away nothing is released to the
-    /// rest, unless it is [forgotten](crate::Producer::forget). Set the mode at every opening, and
+    /// rest, unless it is [forgotten](crate::Producer::forget), or has been
+    /// [given](Self::expect_consumer_with) a retention under which a full ring evicts it. Set the mode at every opening, and
     /// after a promotion; [`last_standbys`](Self::last_standbys) has the names that were last given.
     /// A standby that is no longer named stays required until it is forgotten.
     ///
@@ -145,7 +165,12 @@ impl Ring {
     pub fn set_release(&mut self, release: Release<'_>) -> Result<(), RingError> {
         let names = if let Release::Replicated(names) = release { names } else { &[] };
         let standbys = names.iter().map(|name| Name::new(name)).collect::<Result<_, _>>()?;
-        names.iter().try_for_each(|name| self.expect_consumer_with(name, Retention::Required))?;
+        for &name in names {
+            let known = self.store.registry_mut().consumers.get(name);
+            let declared = known.filter(|it| it.is_declared && it.retention != Retention::Observer);
+            let retention = declared.map_or(Retention::Required, |known| known.retention);
+            self.expect_consumer_with(name, retention)?;
+        }
         self.settings.is_eager = release != Release::Synced;
         self.settings.standbys = standbys;
         Ok(())
@@ -242,6 +267,10 @@ impl Ring {
     /// The last op ever appended, which is also how many there have been.
     pub fn appended(&self) -> Seq {
         self.store.head().seq
+    }
+
+    pub(crate) fn set_counts_synced(&mut self, counts_synced: bool) {
+        self.settings.counts_synced = counts_synced;
     }
 
     pub(crate) fn store(&self) -> &Store {

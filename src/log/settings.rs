@@ -16,6 +16,8 @@ pub(crate) enum Role {
     Copy,
     /// It has a ring's epochs and registrations, and fetches the records from a source.
     Source,
+    /// One of a replica set's rings. It is appended to while it leads, and copies the leader's otherwise.
+    Member,
 }
 
 /// Makes a snapshot: the last op that it covers, and its bytes.
@@ -41,4 +43,6 @@ pub(super) struct Settings {
     /// Whether ops may leave before they are synced.
     pub is_eager: bool,
     pub standbys: Vec<Name>,
+    /// For a member, whether its set counts only synced copies.
+    pub counts_synced: bool,
 }

@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use parking_lot::{Mutex, MutexGuard, RwLock};
+use parking_lot::{Condvar, Mutex, MutexGuard, RwLock};
 
 use super::clock_index::ClockIndex;
 use super::cursor::Cursor;
@@ -48,6 +48,8 @@ pub(crate) struct Log {
     state: Mutex<LogState>,
     /// Notified when there may be room, or progress that somebody waits for.
     changed: Changed,
+    /// Notified when a member begins to lead, or the log stops. A standby's waiter sleeps through releases.
+    leadership_changed: Condvar,
     /// Wakes the loop, for new records or for a change of the state.
     readers: Arc<Notifier>,
     has_changes: AtomicBool,
@@ -67,6 +69,7 @@ pub(crate) struct LogChanges {
     pub synced: Position,
     pub stopped: Option<Stopped>,
     pub evicted: Vec<Name>,
+    pub forgotten_standbys: Vec<(Name, usize)>,
     /// The writer waits for bytes that slow links have yet to send, so those should be copied.
     pub wants_leases_back: bool,
 }
@@ -86,6 +89,7 @@ impl Log {
             parts,
             state: Mutex::new(state),
             changed: Changed::default(),
+            leadership_changed: Condvar::new(),
             readers,
             has_changes: AtomicBool::new(true),
             append_bell: Arc::new(append_bell),
@@ -133,6 +137,10 @@ impl Log {
         &self.changed
     }
 
+    pub fn leadership_changed(&self) -> &Condvar {
+        &self.leadership_changed
+    }
+
     pub(super) fn view<'a>(&'a self, state: &'a LogState) -> LogView<'a> {
         LogView { role: self.role(), index: &self.parts.index, gate: &self.parts.gate, state }
     }
@@ -146,8 +154,13 @@ impl Log {
         self.view(&self.lock()).last_released(reach).position
     }
 
+    /// The last op that may go to a consumer which waits for nothing more than it must.
+    pub fn released_seq(&self, state: &LogState) -> Seq {
+        self.view(state).last_released(Reach { past_sync: true, past_standbys: false }).position.seq
+    }
+
     pub fn offer(&self) -> Offer {
-        Offer { latest: self.lock().latest(), is_copy: self.role() == Role::Copy }
+        self.view(&self.lock()).offer()
     }
 
     pub fn stopped(&self) -> Option<Stopped> {
@@ -261,12 +274,17 @@ impl Log {
         }
         self.has_changes.swap(false, Ordering::AcqRel);
         let mut state = self.lock();
+        if !state.evicted.is_empty() && !self.parts.standbys.is_empty() {
+            self.update_replicated(&mut state);
+            self.changed.notify_all();
+        }
         Some(LogChanges {
-            offer: Offer { latest: state.latest(), is_copy: self.role() == Role::Copy },
+            offer: self.view(&state).offer(),
             asked: state.asked,
             synced: state.synced.position,
             stopped: state.stopped.clone(),
             evicted: mem::take(&mut state.evicted),
+            forgotten_standbys: mem::take(&mut state.forgotten_standbys),
             wants_leases_back: mem::take(&mut state.wants_leases_back),
         })
     }
@@ -283,14 +301,19 @@ impl Log {
     /// Has anything new wake the syncer, which must look for work once more after this.
     pub(super) fn arm_syncer(&self) {
         self.syncer_bell.arm();
-        if self.parts.gate.is_eager() {
-            self.append_bell.arm();
+        if self.parts.gate.sends_unsynced() {
+            self.arm_append_bell();
         }
+    }
+
+    /// Has the next append wake the loop, which must look for records once more after this.
+    pub(super) fn arm_append_bell(&self) {
+        self.append_bell.arm();
     }
 
     /// What an append rings: the syncer's bell if the op must wait for a sync, or else the readers'.
     pub(super) fn writers_bell(&self) -> Arc<Doorbell> {
-        let must_wait = self.is_durable() && !self.parts.gate.is_eager();
+        let must_wait = self.is_durable() && !self.parts.gate.sends_unsynced();
         if must_wait { &self.syncer_bell } else { &self.append_bell }.clone()
     }
 
@@ -313,6 +336,9 @@ impl Log {
         if !self.parts.standbys.is_empty() || self.parts.demoted.is_some() {
             self.update_replicated(&mut state);
             self.notify_loop();
+        } else if self.role() == Role::Member {
+            // The other members are told what its consumers have.
+            self.notify_loop();
         }
         drop(state);
         self.changed.notify_all();
@@ -320,18 +346,27 @@ impl Log {
         result
     }
 
-    /// Releases what every standby that is still registered has committed to its copy. A demoted
+    /// Releases what every standby that still counts has committed to its copy. A demoted
     /// origin has lost track of that, so it releases nothing until it has joined its successor.
     fn update_replicated(&self, state: &mut LogState) {
-        let standbys =
-            self.parts.standbys.iter().filter_map(|name| state.registry.consumers.get(name));
-        let limit = standbys.map(|known| known.progress.committed).min().map_or(u64::MAX, |goal| {
+        let least = self.counted_standbys(state).map(|known| known.progress.committed).min();
+        let limit = least.map_or(u64::MAX, |goal| {
             let from = std::cmp::max_by_key(state.replicated, state.tail, |cursor| cursor.offset);
             state.replicated = self.parts.index.walk(from, |step| step.to.position <= goal);
             state.replicated.offset
         });
         let is_in_doubt = self.parts.demoted.is_some_and(|epoch| state.latest().epoch <= epoch);
         self.parts.gate.set_replicated(if is_in_doubt { 0 } else { limit });
+    }
+
+    /// The standbys that have been neither forgotten nor evicted.
+    fn counted_standbys<'a>(
+        &'a self,
+        state: &'a LogState,
+    ) -> impl Iterator<Item = &'a Registration> {
+        let known =
+            self.parts.standbys.iter().filter_map(|name| state.registry.consumers.get(name));
+        known.filter(|known| !known.is_evicted)
     }
 
     /// Changes what is known of a consumer, if it is registered.
@@ -341,12 +376,32 @@ impl Log {
 
     /// Has a standby's copy keep ops for the consumers of its origin.
     pub fn inherit(&self, roster: &Roster) {
-        self.change(|state| state.registry.inherit(roster));
+        self.change(|state| {
+            state.registry.inherit(roster);
+            // Whatever the leader forgets from now on is forgotten here too, wherever it first came.
+            if self.role() == Role::Member {
+                let known = state.registry.consumers.iter_mut();
+                known.for_each(|(name, known)| known.is_inherited |= roster.contains_key(name));
+            }
+        });
+    }
+
+    /// Whether a consumer at `position` must wait, as it has got further elsewhere than this member
+    /// knows to be released.
+    pub fn is_short_of(&self, position: Position) -> bool {
+        self.role() == Role::Member && self.lock().replicated.position < position
     }
 
     /// Returns whether the consumer was registered.
     pub fn forget(&self, consumer: &str) -> bool {
-        let was_registered = self.change(|state| state.registry.remove(consumer));
+        let was_registered = self.change(|state| {
+            let was_registered = state.registry.remove(consumer);
+            let standby =
+                self.parts.standbys.iter().find(|&name| was_registered && **name == *consumer);
+            let left = self.counted_standbys(state).count();
+            state.forgotten_standbys.extend(standby.map(|name| (name.clone(), left)));
+            was_registered
+        });
         self.notify_loop();
         was_registered
     }
@@ -371,6 +426,7 @@ impl Log {
         state.registry.cap_holds(self.parts.gate.sent());
         drop(state);
         self.changed.notify_all();
+        self.leadership_changed.notify_all();
         self.parts.syncer.notify();
         self.notify_loop();
     }

@@ -3,6 +3,8 @@
 use std::sync::Arc;
 
 use super::index::Index;
+use super::member_state::MemberLogState;
+use super::membership::Membership;
 use super::release::{EagerRelease, ReleaseGate, SyncRule};
 use super::retired::RetiredProducers;
 use super::sent_mark::{self, SentMark};
@@ -24,7 +26,7 @@ pub(crate) struct Environment {
     pub syncer: Arc<Notifier>,
 }
 
-/// Opens a new epoch, unless the log is a copy.
+/// Opens a new epoch, unless the log is a copy or a member.
 pub(super) fn start(
     store: Store,
     settings: Settings,
@@ -32,7 +34,7 @@ pub(super) fn start(
     role: Role,
     environment: &Environment,
 ) -> (LogWriter, Option<Syncer>) {
-    let StoreParts { dir, mapping, disk, header, mut contents, mut registry, marks_dir } =
+    let StoreParts { dir, mapping, disk, header, mut contents, mut registry, marks_dir, last_sent } =
         store.into_parts();
     let (tail, head) = (contents.tail, contents.head);
     let last_epoch = head.position.epoch;
@@ -43,12 +45,22 @@ pub(super) fn start(
         },
         parent: head.position,
     };
-    if role != Role::Copy {
+    if matches!(role, Role::Origin | Role::Source) {
         contents.openings.push(opening);
         registry.truncate(head.position);
         marks_dir.iter().for_each(|marks_dir| sent_mark::remove(marks_dir, &producer, last_epoch));
     }
+    let counts_synced = settings.counts_synced && disk.is_some();
+    let member = (role == Role::Member).then(|| {
+        let (old, marked) = (header.membership.clone().unwrap_or_default(), last_sent);
+        marks_dir.iter().for_each(|marks_dir| sent_mark::remove(marks_dir, &producer, old.opening));
+        let reopened = old.reopen(head.offset, marked.map(|it| it.seq.0), Now::read().wall_us);
+        let create = |marks_dir| SentMark::create(marks_dir, &producer, reopened.opening, &dir);
+        let sent_mark = marks_dir.as_deref().and_then(create);
+        Box::new(MemberLogState::new(Membership { counts_synced, ..reopened }, sent_mark, head))
+    });
     let rule = match role {
+        Role::Member => SyncRule::Member { has_disk: disk.is_some(), counts_synced },
         Role::Origin | Role::Copy if disk.is_none() => SyncRule::None,
         Role::Origin if settings.is_eager => {
             let create =
@@ -69,12 +81,15 @@ pub(super) fn start(
         // cache that a failed sync left marked as clean.
         synced: header.synced,
         replicated: tail,
+        member,
+        cut: None,
         registry,
         stored_revision: 0,
         retention: settings.retention,
         reusable: tail.offset,
         wanted_tail: 0,
         evicted: Vec::new(),
+        forgotten_standbys: Vec::new(),
         wants_leases_back: false,
         asked: Asked::default(),
         fetches: Vec::new(),
@@ -96,6 +111,9 @@ pub(super) fn start(
         executor: environment.executor.clone(),
         syncer: environment.syncer.clone(),
     };
+    if role == Role::Member {
+        parts.gate.set_replicated(tail.offset);
+    }
     let log = Log::new(parts, state);
     let mut writer = LogWriter::new(log.clone(), map_writer, contents.indexer, head.position);
     if role == Role::Origin {

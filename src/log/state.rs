@@ -6,10 +6,12 @@ use std::sync::Weak;
 use parking_lot::Mutex;
 
 use super::cursor::Cursor;
+use super::cut::Cut;
+use super::member_state::MemberLogState;
 use super::registry::Registry;
 use super::settings::RetentionPolicy;
 use super::{Bookmark, Stopped};
-use crate::wire::{Asked, Cause, Epoch, Name, Opening, Position};
+use crate::wire::{Asked, Cause, Epoch, Fate, Name, Opening, Position, Seq};
 
 pub(crate) struct LogState {
     /// Everything from here to the head is retained.
@@ -20,8 +22,11 @@ pub(crate) struct LogState {
     /// The openings above the tail.
     pub(super) openings: Vec<Opening>,
     pub synced: Cursor,
-    /// What every standby has.
-    pub(super) replicated: Cursor,
+    /// What every standby has; or for a member, what its set has released.
+    pub replicated: Cursor,
+    pub member: Option<Box<MemberLogState>>,
+    /// While a member's head is being moved, nothing is appended, released or synced.
+    pub(super) cut: Option<Cut>,
 
     pub registry: Registry,
     /// The revision of the registry in the last synced header.
@@ -34,6 +39,8 @@ pub(crate) struct LogState {
 
     /// Consumers that have been evicted since the loop last looked.
     pub(super) evicted: Vec<Name>,
+    /// The same for standbys that have been forgotten, each with how many were left.
+    pub(super) forgotten_standbys: Vec<(Name, usize)>,
     /// The writer is kept waiting by nothing but a batch that a slow link has not taken yet.
     pub(super) wants_leases_back: bool,
     /// What waiters and a blocked writer want consumers to report promptly.
@@ -61,6 +68,28 @@ impl LogState {
     /// Whether a synced header has this revision of the registry.
     pub fn has_stored(&self, revision: u64) -> bool {
         self.stored_revision >= revision
+    }
+
+    /// Whether a member waits for its next header.
+    pub(super) fn is_header_awaited(&self) -> bool {
+        let is_awaited = |member: &MemberLogState| !self.has_stored(member.awaited_revision);
+        self.cut.is_some() || self.member.as_deref().is_some_and(is_awaited)
+    }
+
+    /// What has become of an op that the leader of a member's set appended in `term`.
+    pub fn fate(&self, term: u32, seq: Seq) -> Fate {
+        let released = self.replicated.position;
+        let is_released = released.epoch.term == term && released.seq >= seq;
+        let in_term = if is_released { Fate::Kept } else { Fate::Undecided };
+        self.member().stored.record.fate(term, seq).unwrap_or(in_term)
+    }
+
+    pub fn member(&self) -> &MemberLogState {
+        self.member.as_ref().expect("only a member's log is used as one")
+    }
+
+    pub(super) fn member_mut(&mut self) -> &mut MemberLogState {
+        self.member.as_mut().expect("only a member's log is used as one")
     }
 
     pub fn overwrites(&self) -> bool {

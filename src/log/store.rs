@@ -39,6 +39,7 @@ pub(super) struct StoreParts {
     pub contents: Contents,
     pub registry: Registry,
     pub marks_dir: Option<PathBuf>,
+    pub last_sent: Option<Position>,
 }
 
 impl Store {
@@ -76,7 +77,12 @@ impl Store {
         let store = Self::recover(dir, mapping, Box::new(files), sent_mark::system_dir())?;
         if let Some(marks_dir) = &store.marks_dir {
             let producer = store.producer().map_or("", |name| name);
-            sent_mark::remove_stale(marks_dir, dir, producer, store.head().epoch);
+            sent_mark::remove_stale(
+                marks_dir,
+                dir,
+                producer,
+                marked_epoch(&store.header, store.head()),
+            );
         }
         Ok(store)
     }
@@ -105,7 +111,7 @@ impl Store {
         contents.repairs.iter().for_each(|repair| tracing::warn!("the ring in {dir:?}: {repair}"));
         let last_sent =
             marks_dir.as_ref().zip(header.producer.as_ref()).and_then(|(marks_dir, producer)| {
-                sent_mark::read(marks_dir, producer, contents.head.position.epoch)
+                sent_mark::read(marks_dir, producer, marked_epoch(&header, contents.head.position))
             });
         Ok(Self {
             dir: dir.into(),
@@ -117,8 +123,9 @@ impl Store {
     }
 
     pub(super) fn into_parts(self) -> StoreParts {
-        let Self { dir, mapping, disk, header, contents, registry, marks_dir, .. } = self;
-        StoreParts { dir, mapping, disk, header, contents, registry, marks_dir }
+        let Self { dir, mapping, disk, header, contents, registry, marks_dir, last_sent, .. } =
+            self;
+        StoreParts { dir, mapping, disk, header, contents, registry, marks_dir, last_sent }
     }
 
     /// The producer that it holds, unless it has never been used.
@@ -128,6 +135,10 @@ impl Store {
 
     pub fn head(&self) -> Position {
         self.contents.head.position
+    }
+
+    pub fn is_on_disk(&self) -> bool {
+        self.disk.is_some()
     }
 
     pub(super) fn capacity(&self) -> u64 {
@@ -142,8 +153,8 @@ impl Store {
         &self.contents.repairs
     }
 
-    pub(super) fn note_earlier_repair(&mut self, repair: String) {
-        self.contents.repairs.insert(0, repair);
+    pub(super) fn repairs_mut(&mut self) -> &mut Vec<String> {
+        &mut self.contents.repairs
     }
 
     pub(super) fn last_standbys(&self) -> impl Iterator<Item = &Name> {
@@ -158,14 +169,26 @@ impl Store {
                 owner: owner.to_string(),
                 wanted: producer.to_string(),
             }),
-            Some(_) if self.header.is_copy != (role == Role::Copy) => {
+            Some(_) if self.header.membership.is_none() && role == Role::Member => {
+                Err(RingError::NotOfMember(producer.to_string()))
+            }
+            Some(_) if self.header.membership.is_some() && role != Role::Member => {
+                Err(RingError::OfMember(producer.to_string()))
+            }
+            Some(_) if self.header.is_copy != matches!(role, Role::Copy | Role::Member) => {
                 Err(RingError::OtherRole(producer.to_string()))
             }
             _ => Ok(()),
         }
     }
 
+    fn refuse_member(&self) -> Result<(), RingError> {
+        let producer = self.producer().filter(|_| self.header.membership.is_some());
+        producer.map_or(Ok(()), |producer| Err(RingError::OfMember(producer.to_string())))
+    }
+
     pub(super) fn promote(&mut self, term: u32) -> Result<(), RingError> {
+        self.refuse_member()?;
         let seen = self.header.superseded.unwrap_or_default().max(self.head());
         let highest = seen.epoch.term.max(self.header.term.saturating_sub(1));
         if self.head() == Position::START {
@@ -183,6 +206,7 @@ impl Store {
 
     pub(super) fn demote(&mut self) -> Result<(), RingError> {
         self.producer().ok_or_else(|| RingError::Missing(self.dir.clone()))?;
+        self.refuse_member()?;
         self.header.is_copy = true;
         self.header.term = 0;
         self.header.superseded = None;
@@ -332,6 +356,11 @@ impl Store {
     fn explain(&self, error: io::Error) -> RingError {
         RingError::Io { action: format!("change the ring in {:?}", self.dir), error }
     }
+}
+
+/// The epoch by which the sent mark of the last opening is named.
+fn marked_epoch(header: &Header, head: Position) -> Epoch {
+    header.membership.as_ref().map_or(head.epoch, |membership| membership.opening)
 }
 
 fn map_memory(capacity: u64) -> Result<Mapping, RingError> {

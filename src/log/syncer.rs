@@ -9,8 +9,10 @@ use parking_lot::{Mutex, MutexGuard};
 
 use super::Stopped;
 use super::cursor::Cursor;
+use super::cut::Cut;
 use super::disk::Disk;
 use super::header::{Header, RECORDS_AT, hash_standby};
+use super::membership::Membership;
 use super::registry::MAX_CONSUMERS;
 use super::retention::TailSearch;
 use super::settings::Role;
@@ -46,6 +48,7 @@ struct Plan {
     to: Cursor,
     /// A new header, and the revision of the registry in it.
     header: Option<(Header, u64)>,
+    cut: Option<Cut>,
 }
 
 impl Syncer {
@@ -92,7 +95,10 @@ impl Syncer {
             self.close(now);
             return Step::Done;
         }
-        if self.paused_until.is_some_and(|until| now < until) {
+        // A member's promise holds up a takeover, so it does not wait for the pause.
+        if self.paused_until.is_some_and(|until| now < until)
+            && !self.log.lock().is_header_awaited()
+        {
             return Step::Sleep(self.paused_until);
         }
         let plan = self.plan(now, HEADER_LAG).or_else(|| {
@@ -107,7 +113,8 @@ impl Syncer {
         if self.carry_out(plan).is_err() {
             return Step::Done;
         }
-        if is_small && self.log.parts().gate.is_eager() {
+        let gate = &self.log.parts().gate;
+        if is_small && gate.sends_unsynced() && !gate.counts_synced() {
             self.paused_until = Some(Now::read().instant + EAGER_PAUSE);
         }
         Step::Again
@@ -120,6 +127,12 @@ impl Syncer {
             return None;
         }
         let (index, from) = (&log.parts().index, state.synced);
+        if let Some(cut) = state.cut.clone() {
+            let mut header = self.next_header(&state);
+            cut.apply_to(&mut header);
+            let header = Some((header, state.registry.revision));
+            return (!cut.is_stored).then_some(Plan { from, to: from, header, cut: Some(cut) });
+        }
         let (head, goal) = (index.head(), from.offset + MAX_GROUP_LEN.min(log.capacity() / 4));
         let to = index.walk(from, |step| step.from.offset < goal);
         if to == from && from.offset < head && state.stopped.is_none() {
@@ -141,9 +154,18 @@ impl Syncer {
             || self.header.superseded != superseded
             || self.header.bookmark != state.bookmark
             || self.header.standbys != self.standbys
+            || self.header.membership.as_ref().map(|it| (it.opening, it.is_closed))
+                != state.member.as_ref().map(|it| (it.stored.opening, self.is_closed(&state)))
             || self.lagging_since.is_some_and(|since| now >= since + lag);
         let header = is_header_due.then(|| (self.next_header(&state), state.registry.revision));
-        (is_header_due || to != from).then_some(Plan { from, to, header })
+        (is_header_due || to != from).then_some(Plan { from, to, header, cut: None })
+    }
+
+    /// Whether it has been closed, and has nothing left to sync.
+    fn is_closed(&self, state: &LogState) -> bool {
+        matches!(state.stopped, Some(Stopped::Closed))
+            && state.synced.offset == self.log.parts().index.head()
+            && state.cut.is_none()
     }
 
     fn header_lags(&self, state: &LogState) -> bool {
@@ -158,7 +180,7 @@ impl Syncer {
         Header {
             generation: self.header.generation + 1,
             producer: Some(parts.producer.clone()),
-            is_copy: parts.role == Role::Copy,
+            is_copy: matches!(parts.role, Role::Copy | Role::Member),
             term: self.header.term,
             superseded: superseded(state),
             demoted: self.header.demoted,
@@ -170,6 +192,10 @@ impl Syncer {
             is_mirrored: true,
             bookmark: state.bookmark.clone(),
             standbys: self.standbys.clone(),
+            membership: state.member.as_ref().map(|member| Membership {
+                is_closed: self.is_closed(state),
+                ..member.stored.clone()
+            }),
         }
     }
 
@@ -183,7 +209,10 @@ impl Syncer {
         state.synced = plan.to;
         self.log.parts().gate.set_synced(plan.to.offset, plan.to.position);
         if let Some((header, revision)) = plan.header {
-            state.reusable = header.tail.offset;
+            match state.cut.as_mut().filter(|_| plan.cut.is_some()) {
+                Some(cut) => cut.is_stored = true,
+                None => state.reusable = header.tail.offset,
+            }
             state.stored_revision = revision;
             self.header = header;
             self.lagging_since = None;
@@ -204,9 +233,10 @@ impl Syncer {
             offset += bytes.len() as u64;
         }
         match &plan.header {
-            Some((header, _)) => header.store(&*self.disk),
-            None => self.disk.sync(),
+            Some((header, _)) => header.store(&*self.disk)?,
+            None => self.disk.sync()?,
         }
+        plan.cut.iter().try_for_each(|cut| cut.blank(&*self.disk, index.capacity()))
     }
 }
 
@@ -221,7 +251,7 @@ fn move_tail(log: &Log, state: &mut MutexGuard<'_, LogState>, is_syncing_anyway:
     }
     let search = TailSearch {
         goal: state.wanted_tail.max(head.saturating_sub(capacity / 2)),
-        synced: state.synced.offset,
+        limit: state.synced.offset.min(log.parts().gate.tail_limit()),
         now_us: coarse_wall_us(),
     };
     // The loop takes this lock too. So records that may have to come from the disk are first read without it.
@@ -237,7 +267,7 @@ fn move_tail(log: &Log, state: &mut MutexGuard<'_, LogState>, is_syncing_anyway:
     if !may_move && !is_writer_blocked {
         return false;
     }
-    let new = search.walk_and_evict(index, state);
+    let new = search.walk_and_evict(index, state, &log.parts().standbys);
     if is_worthwhile(new) {
         log.move_tail(state, new);
     }

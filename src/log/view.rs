@@ -9,7 +9,7 @@ use super::release::{Reach, ReleaseGate};
 use super::settings::Role;
 use super::state::LogState;
 use crate::wire::record::intact_prefix;
-use crate::wire::{Cause, History, Position, Seq, Start, epoch_at, wall_us};
+use crate::wire::{Cause, History, Offer, Opening, Position, Seq, Start, epoch_at, wall_us};
 
 /// Why a consumer cannot be served.
 #[derive(Debug)]
@@ -40,8 +40,33 @@ pub(super) struct LogView<'a> {
 }
 
 impl LogView<'_> {
+    pub fn offer(&self) -> Offer {
+        let Some(member) = &self.state.member else {
+            let is_copy = self.role == Role::Copy;
+            return Offer { latest: self.state.latest(), is_copy, is_member: false };
+        };
+        let last = self.released_openings().last().map(|opening| opening.start());
+        let latest = last.unwrap_or(self.state.base());
+        Offer { latest, is_copy: member.leadership.is_none(), is_member: true }
+    }
+
+    fn released_openings(&self) -> &[Opening] {
+        let LogState { openings, replicated, .. } = self.state;
+        &openings[..openings.partition_point(|opening| opening.start() <= replicated.position)]
+    }
+
+    /// A member's history has only what is released, since the rest may yet be cut off.
     pub fn history(&self) -> History {
         let state = self.state;
+        if self.role == Role::Member {
+            let (head, openings) = (state.replicated.position, self.released_openings().to_vec());
+            return History {
+                birth: state.birth.min(head.epoch),
+                base: state.base(),
+                openings,
+                head,
+            };
+        }
         let published = self.index.head();
         let reached = self.index.walk(state.tail, |_| true);
         // Damage hides the head, and must not make a consumer seem to be ahead of it.
@@ -68,7 +93,9 @@ impl LogView<'_> {
     /// The last released boundary that passes no op beyond `seq`, or the base.
     pub fn seek_seq(&self, reach: Reach, seq: Seq) -> Cursor {
         match self.role {
-            Role::Origin | Role::Copy => self.seek(reach, |step| step.to.position.seq <= seq),
+            Role::Origin | Role::Copy | Role::Member => {
+                self.seek(reach, |step| step.to.position.seq <= seq)
+            }
             Role::Source => {
                 let seq = seq.min(self.state.synced.position.seq);
                 Cursor {
@@ -102,7 +129,7 @@ impl LogView<'_> {
             return Err(self.state.gap(position));
         }
         let cursor = match self.role {
-            Role::Origin | Role::Copy => {
+            Role::Origin | Role::Copy | Role::Member => {
                 self.index.walk(self.state.tail, |step| step.to.position <= position)
             }
             Role::Source => Cursor { offset: 0, position },

@@ -12,7 +12,7 @@ use super::shared::Log;
 use crate::base::deadline::Deadline;
 use crate::base::doorbell::Doorbell;
 use crate::base::time::coarse_wall_us;
-use crate::wire::record::{self, HEADER_LEN, Kind, OPENING_LEN, Record};
+use crate::wire::record::{self, HEADER_LEN, Kind, OPENING_LEN, Record, Records};
 use crate::wire::{Asked, Clock, MAX_RECORD, Opening, Oversize, Position, Seq};
 
 pub(crate) struct LogWriter {
@@ -25,6 +25,8 @@ pub(crate) struct LogWriter {
     fits_up_to: u64,
     /// Room that ops leave free, so that a full ring can take the epoch record of its next opening.
     reserve: usize,
+    /// The longest record that it takes, if that is less than fits.
+    max_len: usize,
     /// The epoch record of this opening, until it is written.
     opening: Option<Opening>,
 }
@@ -39,6 +41,7 @@ impl LogWriter {
             indexer,
             position,
             fits_up_to: 0,
+            max_len: usize::MAX,
             opening: None,
         }
     }
@@ -72,7 +75,54 @@ impl LogWriter {
     /// The longest body that a record can have in this ring.
     #[inline]
     pub fn max_body(&self) -> usize {
-        MAX_RECORD.min(self.log.capacity() as usize - self.reserve - HEADER_LEN)
+        MAX_RECORD.min(self.max_contents())
+    }
+
+    /// The same for a body with its clock.
+    fn max_contents(&self) -> usize {
+        self.max_len.min(self.log.capacity() as usize - self.reserve) - HEADER_LEN
+    }
+
+    pub(super) fn cursor(&self) -> Cursor {
+        Cursor { offset: self.map.head(), position: self.position }
+    }
+
+    /// Sets the room that records leave free, and the length of the longest.
+    pub(super) fn set_limits(&mut self, reserve: usize, max_len: usize) {
+        if (self.reserve, self.max_len) != (reserve, max_len) {
+            self.reserve = reserve;
+            self.max_len = max_len;
+            self.fits_up_to = 0;
+        }
+    }
+
+    /// Drops the records after `head`, unless anybody has a lease. Returns whether it has.
+    pub(super) fn rewind(&mut self, head: Cursor) -> bool {
+        let clock = self.log.clock_at(head.offset).expect("the tail never passes a cut");
+        let has_moved = self.map.rewind(head.offset);
+        if has_moved {
+            self.indexer.rewind(head.offset, clock);
+            self.begin_at(head.position);
+        }
+        has_moved
+    }
+
+    /// As [`Self::rewind`], but drops every record. The ops before `head` depend on `clock`.
+    pub(super) fn restart(&mut self, head: Cursor, clock: Clock) -> bool {
+        let has_moved = self.map.restart(head.offset);
+        if has_moved {
+            self.indexer.restart(head.offset, clock);
+            self.begin_at(head.position);
+        }
+        has_moved
+    }
+
+    /// Spoils whatever lies at the head, so that a recovery ends there.
+    fn begin_at(&mut self, position: Position) {
+        self.position = position;
+        self.fits_up_to = 0;
+        let len = HEADER_LEN.min(self.map.room()).min(self.map.lap_left());
+        self.map.spare(len).fill(0);
     }
 
     /// Whether a record of `len` bytes can be [written](Self::write) with no further check.
@@ -125,6 +175,30 @@ impl LogWriter {
             self.publish(len, now_us);
         }
         Ok(self.position.seq)
+    }
+
+    /// Takes the next records of another log in one copy, for as long as they follow the head, hold
+    /// nothing but ops, and are known to fit.
+    pub(super) fn append_plain_copies(&mut self, records: &mut Records<'_>) {
+        let (bytes, start, mut len) = (records.rest, self.map.head(), 0);
+        if records.position != self.position || !self.has_room(0) {
+            return;
+        }
+        while let Some(record) = Record::parse(&bytes[len..], self.position)
+            && record.has_ops()
+            && record.clock.is_empty()
+            && start + (len + record.len()) as u64 <= self.fits_up_to
+        {
+            (len, self.position) = (len + record.len(), record.after);
+            let end = Cursor { offset: start + len as u64, position: self.position };
+            self.indexer.note_boundary(end, record.appended_us());
+        }
+        if len > 0 {
+            self.map.spare(len).copy_from_slice(&bytes[..len]);
+            self.map.publish(len);
+            self.bell.ring();
+            *records = Records::new(&bytes[len..], self.position);
+        }
     }
 
     /// Appends another log's record, whose bytes these are, if there is room now.
@@ -183,15 +257,15 @@ impl LogWriter {
         max_len: usize,
         timeout: Option<Duration>,
     ) -> Result<(), AppendError> {
-        let limit = self.log.capacity() as usize - self.reserve - HEADER_LEN;
+        let limit = self.max_contents();
         Oversize::check("record", max_len, self.max_body())?;
         let len =
             HEADER_LEN + Oversize::check("record with its clock", clock_len + max_len, limit)?;
         let deadline = timeout.map_or(Deadline::NEVER, Deadline::after);
         self.write_opening(deadline)?;
         self.make_room(len, self.reserve, deadline)?;
-        let room = (self.map.room() - self.reserve).min(self.map.lap_left()).min(MAX_RECORD);
-        self.fits_up_to = self.map.head() + room as u64;
+        let room = (self.map.room() - self.reserve).min(self.map.lap_left());
+        self.fits_up_to = self.map.head() + room.min(MAX_RECORD).min(self.max_len) as u64;
         Ok(())
     }
 
@@ -240,10 +314,11 @@ impl LogWriter {
                 let search = TailSearch {
                     // Only a little at a time, so that freed ops stay readable for late consumers.
                     goal: wanted_tail + log.capacity() / 16,
-                    synced: self.map.head(),
+                    limit: self.map.head().min(log.parts().gate.tail_limit()),
                     now_us: coarse_wall_us(),
                 };
-                let tail = search.walk_and_evict(&log.parts().index, &mut state);
+                let tail =
+                    search.walk_and_evict(&log.parts().index, &mut state, &log.parts().standbys);
                 log.move_tail(&mut state, tail);
                 state.reusable = tail.offset;
             }

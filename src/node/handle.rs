@@ -15,6 +15,7 @@ use crate::event::Event;
 use crate::log::{Ring, RingError};
 use crate::produce::{Producer, Recovery, SourceBuilder};
 use crate::proto::{ChannelProfile, Peer, Side};
+use crate::replica::{JoiningNode, ReplicaBuilder};
 use crate::runtime::NodeState;
 use crate::status::Status;
 use crate::transport::{Address, Tls};
@@ -105,6 +106,18 @@ impl Node {
     /// Begins a producer whose ops come from a [`Source`](crate::source::Source), such as a database's outbox.
     pub fn source(&self, name: &str) -> SourceBuilder {
         SourceBuilder::new(self.state.context.clone(), self.state.sources.clone(), name)
+    }
+
+    /// Begins this node's member of the [replica set](crate::replica) that holds a producer.
+    pub fn replica(&self, producer: &str, ring: Ring) -> ReplicaBuilder {
+        let node = JoiningNode {
+            name: self.name.clone(),
+            scope: self.state.scope,
+            context: self.state.context.clone(),
+            consumers: self.state.consumers.clone(),
+            replicas: self.state.replicas.clone(),
+        };
+        ReplicaBuilder::new(node, producer, ring)
     }
 
     /// Begins a consumer. Producers know it by its name, so keep that with its sink.

@@ -41,6 +41,7 @@ pub(super) fn collect(node: &Name, state: &NodeState) -> Status {
         consumers,
         events,
         sources,
+        replicas: state.replicas.describe(),
         sinks,
         retired,
         failing_tasks: health.failing_tasks.clone().into_iter().collect(),

@@ -79,6 +79,15 @@ impl DependencyTracker {
         Ok(&self.encoded)
     }
 
+    /// As [`Self::pending`], with further entries that are for that record only.
+    pub fn pending_with(&mut self, entries: &Clock) -> Result<Vec<u8>, AppendError> {
+        self.pending()?;
+        let (mut changed, mut encoded) = (self.changed.clone(), Vec::new());
+        changed.merge(entries);
+        changed.put(&mut encoded);
+        Ok(encoded)
+    }
+
     /// Notes that a record holds what was pending.
     #[inline]
     pub fn recorded(&mut self) {

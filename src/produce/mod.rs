@@ -4,13 +4,17 @@ mod dependencies;
 mod producer;
 mod recovery;
 mod shared;
+mod sink;
 mod source;
 mod wait;
 
+pub(crate) use dependencies::DependencyTracker;
 pub use dependencies::DependsOn;
 pub use producer::Producer;
 pub use recovery::Recovery;
 pub use shared::SharedProducer;
+pub use sink::{Outputs, ProducerSink};
 pub(crate) use source::SourceTable;
 pub use source::{Opened, Page, Source, SourceBuilder, Sourced};
 pub use wait::Until;
+pub(crate) use wait::wait_on_log;

@@ -12,7 +12,9 @@ use crate::context::Context;
 use crate::error::WaitError;
 use crate::log::{AppendError, Bookmark, Log, LogWriter, Registered, Stopped};
 use crate::wire::record::{HEADER_LEN, Kind};
-use crate::wire::{Draft, Epoch, InvalidName, Oversize, Seq, encode_group, group_len};
+use crate::wire::{
+    Clock, Draft, Epoch, GroupBody, InvalidName, Oversize, Seq, encode_group, group_len,
+};
 
 /// A named sequence of ops, numbered from 1, with one writer.
 ///
@@ -179,6 +181,24 @@ impl Producer {
             self.tracker.recorded();
         }
         Ok(seq)
+    }
+
+    /// Appends a group whose record also holds these clock entries.
+    pub(super) fn append_with_entries(
+        &mut self,
+        group: &GroupBody,
+        entries: &Clock,
+    ) -> Result<(), AppendError> {
+        let clock = self.tracker.pending_with(entries)?;
+        let fill = |body: &mut [u8]| Ok(group.write(body));
+        self.writer.append(Kind::Group, &clock, group.encoded_len(), self.timeout, fill)?;
+        self.tracker.recorded();
+        Ok(())
+    }
+
+    /// Every clock entry that the ring's records have held.
+    pub(super) fn clock(&self) -> Clock {
+        self.writer.clock()
     }
 
     /// Says which of the node's consumers the ops from now on depend on: by default all.

@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use crate::base::deadline::Deadline;
 use crate::error::WaitError;
-use crate::log::{LogWriter, Registration};
+use crate::log::{Log, LogWriter, Registration};
 use crate::wire::{Asked, Halt, Progress, Seq};
 
-/// The stages that an op passes, in order.
+/// The stages that an op passes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Until {
@@ -19,6 +19,9 @@ pub enum Until {
     Committed,
     /// Committed, and the sink has been synced.
     Durable,
+    /// Free to go to consumers, as the [release mode](crate::Release) or the replica set says. With
+    /// standbys, an op that has got this far survives a promotion or a takeover.
+    Released,
 }
 
 pub(super) fn wait(
@@ -31,9 +34,20 @@ pub(super) fn wait(
     if seq > writer.seq() {
         return Err(WaitError::NotAppended(seq));
     }
+    wait_on_log(writer.log(), named, seq, until, Deadline::after(timeout))
+}
+
+/// The op must be in the log.
+pub(crate) fn wait_on_log(
+    log: &Log,
+    named: Option<&[&str]>,
+    seq: Seq,
+    until: Until,
+    deadline: Deadline,
+) -> Result<(), WaitError> {
     let mut asked = Asked::default();
     let stage: Option<fn(Progress) -> Seq> = match until {
-        Until::Synced => None,
+        Until::Synced | Until::Released => None,
         Until::Received => {
             asked.received = seq;
             Some(|progress| progress.received.seq)
@@ -47,11 +61,11 @@ pub(super) fn wait(
             Some(|progress| progress.durable.seq)
         }
     };
-    let (log, deadline) = (writer.log(), Deadline::after(timeout));
     let mut state = log.lock();
     loop {
         let consumers = &state.registry.consumers;
         let is_done = match (stage, named) {
+            (None, _) if until == Until::Released => log.released_seq(&state) >= seq,
             (None, _) => !log.is_durable() || state.synced.position.seq >= seq,
             (Some(stage), None) => {
                 let mut pinning = consumers.values().filter(|known| known.pins()).peekable();

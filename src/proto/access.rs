@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use crate::base::fault::guarded;
-use crate::wire::{Message, Name, Subscribe};
+use crate::wire::{Message, Name, ReplicaMessage, Subscribe};
 
 /// Something that a peer wants of a node, for [`NodeBuilder::authorise`](crate::NodeBuilder::authorise).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,6 +49,12 @@ pub enum Action<'a> {
         /// to give them `queue:`. To call a service it is `caller:`, and to answer `service:`.
         channel: &'a str,
     },
+    /// To act as a member of the replica set that holds a producer. Such a peer is believed about all of it.
+    #[non_exhaustive]
+    Replicate {
+        /// The producer's name.
+        producer: &'a str,
+    },
 }
 
 /// As in "may not *read producer "orders"*".
@@ -74,6 +80,7 @@ impl fmt::Display for Action<'_> {
                 write!(f, "hand back ops of producer {producer:?}, or supersede it")
             }
             Self::Open { channel } => write!(f, "open channel {channel:?}"),
+            Self::Replicate { producer } => write!(f, "be a member of replica set {producer:?}"),
         }
     }
 }
@@ -139,6 +146,10 @@ impl AccessRules {
                 })
             }
             Message::Open { channel, .. } => check(Action::Open { channel }),
+            // A member's other messages count only on a link on which its state has been taken.
+            Message::Replica { producer, message: ReplicaMessage::State { .. } } => {
+                check(Action::Replicate { producer })
+            }
             _ => Ok(()),
         }
     }

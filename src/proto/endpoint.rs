@@ -5,31 +5,27 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::access::{AccessRules, Action, Authorise};
-use super::batch::CheckedBatch;
-use super::channel::{ChannelId, ChannelPort, Channels};
+use super::channel::{ChannelId, ChannelPort};
 use super::connection::{Arrival, Change, Connections, Identity, Phase};
-use super::handback::Recalls;
 use super::output::{Output, Outputs};
 use super::peer::{ConnectionId, Origin, Peer, StreamId};
-use super::publisher::{LogId, PeerTrust, Publisher};
-use super::subscriber::{ConsumerId, ConsumerPort, Subscriber};
+use super::publisher::LogId;
+use super::replica::ReplicaPort;
+use super::router::Router;
+use super::subscriber::{ConsumerId, ConsumerPort};
 use super::turn::Turn;
 use crate::base::buffer::{BufferPool, Chunk};
 use crate::base::time::{Now, earlier};
 use crate::error::LinkError;
-use crate::log::{Log, Recall, Role};
-use crate::wire::{Ending, Field, FrameHeader, FrameKind, Halt, Message, Name, RefusalKind};
+use crate::log::{Log, MemberLog, Recall, Role};
+use crate::wire::{Field, FrameHeader, FrameKind, Halt, Message, Name, SetRecord};
 
 /// Says whether the transport vouches for a peer's name, as a certificate does, or why not.
 pub(crate) type VerifyName<'a> = &'a dyn Fn(&Name) -> Result<(), String>;
 
 pub(crate) struct Endpoint {
     connections: Connections,
-    publisher: Publisher,
-    subscriber: Subscriber,
-    recalls: Recalls,
-    channels: Channels,
-    access: AccessRules,
+    router: Router,
     buffers: Arc<BufferPool>,
     /// Each link says goodbye once it has sent what it can.
     is_leaving: bool,
@@ -41,11 +37,7 @@ impl Endpoint {
         let access = AccessRules::new(identity.node.clone(), authorise);
         let mut endpoint = Self {
             connections: Connections::new(identity, now),
-            publisher: Publisher::default(),
-            subscriber: Subscriber::default(),
-            recalls: Recalls::default(),
-            channels: Channels::new(access.clone()),
-            access,
+            router: Router::new(access),
             buffers: Arc::default(),
             is_leaving: false,
             outputs: Outputs::default(),
@@ -73,16 +65,22 @@ impl Endpoint {
         while let Some(change) = self.connections.poll_change() {
             let output = match change {
                 Change::Up(id) => {
-                    self.publisher.handle_link_up(id, &mut self.connections);
-                    self.channels.handle_link_up(id, &mut self.connections);
+                    self.router.publisher.handle_link_up(id, &mut self.connections);
+                    self.router.channels.handle_link_up(id, &mut self.connections);
+                    self.router.replicas.handle_link_up(id, &self.connections, now);
                     let Some((origin, peer)) = self.describe(id) else { continue };
-                    self.recalls.handle_link_up(id, &mut self.connections);
+                    self.router.recalls.handle_link_up(id, &mut self.connections);
                     Output::LinkUp { id, origin, peer }
                 }
                 Change::Down { id, origin, peer, error } => {
-                    self.publisher.handle_link_down(id, &error);
-                    self.channels.handle_link_down(id);
-                    self.subscriber.handle_link_down(id, &error, &mut (&mut self.connections, now));
+                    self.router.publisher.handle_link_down(id, &error);
+                    self.router.channels.handle_link_down(id);
+                    self.router.replicas.handle_link_down(id, now);
+                    self.router.subscriber.handle_link_down(
+                        id,
+                        &error,
+                        &mut (&mut self.connections, now),
+                    );
                     let Some(peer) = peer else { continue };
                     Output::LinkDown { id, origin, peer, error }
                 }
@@ -104,91 +102,114 @@ impl Endpoint {
             address: connection.address.clone(),
             round_trip: connection.liveness.round_trip(),
             clock_offset_us: connection.liveness.clock_offset_us(),
-            unpaired_channels: self.channels.unpaired(id),
+            unpaired_channels: self.router.channels.unpaired(id),
         };
         Some((connection.origin, peer))
     }
 
     pub fn poll_output(&mut self) -> Option<Output> {
         self.outputs.pop().or_else(|| {
-            self.publisher.poll_event().or_else(|| self.subscriber.poll_event()).map(Output::Event)
+            let event =
+                self.router.publisher.poll_event().or_else(|| self.router.subscriber.poll_event());
+            event.or_else(|| self.router.replicas.poll_event()).map(Output::Event)
         })
     }
 
     pub fn poll_timeout(&self) -> Option<Instant> {
-        let subscriptions = earlier(self.publisher.poll_timeout(), self.subscriber.poll_timeout());
-        earlier(self.connections.poll_timeout(), subscriptions)
+        let subscriptions =
+            earlier(self.router.publisher.poll_timeout(), self.router.subscriber.poll_timeout());
+        earlier(
+            earlier(self.connections.poll_timeout(), self.router.replicas.poll_timeout()),
+            subscriptions,
+        )
     }
 
     pub fn handle_timeout(&mut self, now: Now) {
         self.change_connections(now.instant, |connections| connections.handle_timeout(now));
-        self.publisher.handle_timeout(&mut self.connections, now.instant);
-        self.subscriber.handle_timeout(&mut (&mut self.connections, now.instant));
+        self.router.publisher.handle_timeout(&mut self.connections, now.instant);
+        self.router.subscriber.handle_timeout(&mut (&mut self.connections, now.instant));
+        self.router.replicas.handle_timeout((&mut self.connections, now));
     }
 
     /// Call [`Self::handle_log_ready`] once at first, and whenever the log notifies the loop.
     pub fn add_log(&mut self, log: Arc<Log>, now: Instant) -> LogId {
         let producer = log.producer().clone();
         if log.role() != Role::Copy {
-            self.subscriber.add_origin(&producer, now);
+            self.router.subscriber.add_origin(&producer, now);
         }
-        let id = self.publisher.add(log, &mut self.connections);
-        self.publisher
-            .observe(&producer, self.subscriber.latest_offer(&producer, &self.connections));
+        let id = self.router.publisher.add(log, &mut self.connections);
+        self.router
+            .publisher
+            .observe(&producer, self.router.subscriber.latest_offer(&producer, &self.connections));
         id
     }
 
-    pub fn remove_log(&mut self, producer: &Name) {
-        self.subscriber.remove_origin(producer);
-        self.publisher.remove(producer, &mut self.connections);
+    /// Makes this node a member of a replica set, with a log that has just been added.
+    pub fn add_replica(
+        &mut self,
+        id: LogId,
+        log: Arc<MemberLog>,
+        port: Arc<dyn ReplicaPort>,
+        first: SetRecord,
+        now: Now,
+    ) {
+        self.router.replicas.add(id, log, port, first, (&mut self.connections, now));
+    }
+
+    pub fn remove_log(&mut self, producer: &Name, now: Now) {
+        self.router.replicas.remove(producer, (&mut self.connections, now));
+        self.router.subscriber.remove_origin(producer);
+        self.router.publisher.remove(producer, &mut self.connections);
     }
 
     pub fn add_damaged_log(&mut self, producer: Name, halt: Halt) {
-        self.publisher.add_damaged(producer, halt, &mut self.connections);
+        self.router.publisher.add_damaged(producer, halt, &mut self.connections);
     }
 
     /// Returns whether more than the log's head has changed.
-    pub fn handle_log_ready(&mut self, id: LogId) -> bool {
-        self.publisher.handle_log_ready(id, &mut self.connections)
+    pub fn handle_log_ready(&mut self, id: LogId, now: Now) -> bool {
+        let has_changed = self.router.publisher.handle_log_ready(id, &mut self.connections);
+        self.router.replicas.handle_log_ready(id, has_changed, (&mut self.connections, now));
+        has_changed
     }
 
     pub fn begin_recall(&mut self, recall: Arc<Recall>) {
-        recall.observe(self.subscriber.latest_offer(recall.producer(), &self.connections));
-        self.recalls.add(recall, &mut self.connections);
+        recall.observe(self.router.subscriber.latest_offer(recall.producer(), &self.connections));
+        self.router.recalls.add(recall, &mut self.connections);
     }
 
     pub fn end_recall(&mut self, recall: &Arc<Recall>) {
-        self.recalls.remove(recall, &mut self.connections);
+        self.router.recalls.remove(recall, &mut self.connections);
     }
 
     /// Call [`Self::handle_consumer_ready`] once at first, and whenever the consumer notifies the loop.
     pub fn add_consumer(&mut self, port: Arc<dyn ConsumerPort>, now: Instant) -> ConsumerId {
-        self.subscriber.add(port, &self.publisher, &mut (&mut self.connections, now))
+        self.router.subscriber.add(port, &self.router.publisher, &mut (&mut self.connections, now))
     }
 
     /// Returns whether the consumer had anything urgent to say.
     pub fn handle_consumer_ready(&mut self, id: ConsumerId, now: Instant) -> bool {
-        self.subscriber.handle_consumer_ready(id, &mut (&mut self.connections, now))
+        self.router.subscriber.handle_consumer_ready(id, &mut (&mut self.connections, now))
     }
 
     pub fn stop_consumers(&self) {
-        self.subscriber.stop_all();
+        self.router.subscriber.stop_all();
     }
 
     pub fn has_consumers(&self) -> bool {
-        !self.subscriber.is_empty()
+        !self.router.subscriber.is_empty()
     }
 
     pub fn add_channel(&mut self, port: Arc<dyn ChannelPort>) -> ChannelId {
-        self.channels.add(port, &mut self.connections)
+        self.router.channels.add(port, &mut self.connections)
     }
 
     pub fn remove_channel(&mut self, port: &Arc<dyn ChannelPort>) {
-        self.channels.remove(port, &mut self.connections);
+        self.router.channels.remove(port, &mut self.connections);
     }
 
     pub fn handle_channel_ready(&mut self, id: ChannelId) {
-        self.channels.handle_channel_ready(id, &mut self.connections);
+        self.router.channels.handle_channel_ready(id, &mut self.connections);
     }
 
     /// Ends a link unless its peer may still be linked with.
@@ -202,7 +223,7 @@ impl Endpoint {
 
     fn check_link(&mut self, peer: &Name, verify: VerifyName<'_>) -> Result<(), String> {
         verify(peer)?;
-        let verdict = self.access.check(Some(peer), Action::Link);
+        let verdict = self.router.access.check(Some(peer), Action::Link);
         verdict.inspect_err(|_| self.outputs.push(Output::LinkDenied))
     }
 
@@ -250,7 +271,13 @@ impl Endpoint {
                 }
                 Some(Arrival::Header(header)) => {
                     let kind = connection.check_header(&header)?;
-                    if !self.wants_body(id, kind, &header)? {
+                    if !self.router.wants_body(
+                        id,
+                        kind,
+                        &header,
+                        &mut self.connections,
+                        &mut self.outputs,
+                    )? {
                         self.connections
                             .get_mut(id)
                             .into_iter()
@@ -266,32 +293,6 @@ impl Endpoint {
         Ok(())
     }
 
-    /// Whether a frame is worth the memory for its body.
-    fn wants_body(
-        &mut self,
-        id: ConnectionId,
-        kind: Option<FrameKind>,
-        header: &FrameHeader,
-    ) -> Result<bool, LinkError> {
-        let stream = StreamId { connection: id, number: header.stream() };
-        match kind {
-            None => Ok(false),
-            Some(FrameKind::Control) => Ok(true),
-            Some(FrameKind::Batch) => self.subscriber.wants_batch(stream, header),
-            Some(FrameKind::Channel) => self.channels.wants_frame(id, header),
-            Some(FrameKind::Returned) => {
-                CheckedBatch::check_len(header)?;
-                let Some(producer) = self.recalls.producer(stream.number) else { return Ok(false) };
-                let verdict = self
-                    .access
-                    .check(self.connections.remote_peer(id), Action::HandBack { producer });
-                Ok(verdict
-                    .map_err(|reason| self.outputs.deny(id, reason, &mut self.connections))
-                    .is_ok())
-            }
-        }
-    }
-
     fn handle_frame(
         &mut self,
         id: ConnectionId,
@@ -303,11 +304,17 @@ impl Endpoint {
         let stream = StreamId { connection: id, number: header.stream() };
         match header.kind() {
             Some(FrameKind::Batch) => {
-                self.subscriber.handle_batch(stream, header, body, now.instant)
+                self.router.subscriber.handle_batch(stream, header, body, now.instant)
             }
-            Some(FrameKind::Returned) => self.recalls.handle_batch(header, body),
+            Some(FrameKind::Returned) => self.router.recalls.handle_batch(header, body),
+            Some(FrameKind::Replicated) => self.router.replicas.handle_batch(
+                stream,
+                header,
+                body,
+                (&mut self.connections, now),
+            ),
             _ if !header.covers(&body) => Err(LinkError::Corrupt("a message")),
-            Some(FrameKind::Channel) => self.channels.handle_frame(id, header, &body),
+            Some(FrameKind::Channel) => self.router.channels.handle_frame(id, header, &body),
             Some(FrameKind::Control) | None => {
                 let malformed = |_| LinkError::Violation("it sent a malformed message");
                 let message = Message::take(&mut &*body).map_err(malformed)?;
@@ -317,6 +324,20 @@ impl Endpoint {
                 }
             }
         }
+    }
+
+    fn handle_message(
+        &mut self,
+        id: ConnectionId,
+        message: Message,
+        now: Now,
+    ) -> Result<(), LinkError> {
+        let is_heartbeat = matches!(message, Message::Heartbeat { .. });
+        self.router.handle_message(id, message, &mut self.connections, &mut self.outputs, now)?;
+        if is_heartbeat && let Some((_, peer)) = self.describe(id) {
+            self.outputs.push(Output::PeerUpdated { id, peer });
+        }
+        Ok(())
     }
 
     fn handle_first_message(
@@ -339,95 +360,6 @@ impl Endpoint {
         Ok(())
     }
 
-    fn handle_message(
-        &mut self,
-        id: ConnectionId,
-        mut message: Message,
-        now: Now,
-    ) -> Result<(), LinkError> {
-        let peer = self.connections.remote_peer(id);
-        if let Err(reason) =
-            self.access.screen(peer, &mut message, |stream| self.recalls.producer(stream))
-        {
-            self.deny_message(id, &message, reason);
-            return Ok(());
-        }
-        let Self { connections, publisher, subscriber, recalls, channels, access, .. } = self;
-        let on = |number| StreamId { connection: id, number };
-        let io = &mut (connections, now.instant);
-        match message {
-            Message::Hello { .. } => return Err(LinkError::Violation("it said hello twice")),
-            Message::Goodbye { reason } => return Err(LinkError::ByPeer(reason)),
-            Message::Heartbeat { heartbeat } => {
-                io.0.handle_heartbeat(id, heartbeat, now);
-                if let Some((_, peer)) = self.describe(id) {
-                    self.outputs.push(Output::PeerUpdated { id, peer });
-                }
-            }
-            Message::Denied { reason } => _ = self.outputs.report_denial(id, reason, io.0),
-
-            Message::Subscribe { stream, subscribe } => {
-                let hand_back = Action::HandBack { producer: &subscribe.producer };
-                let trust =
-                    match io.0.remote_peer(id).map(|peer| access.check(Some(peer), hand_back)) {
-                        None => PeerTrust::Local,
-                        Some(Ok(())) => PeerTrust::MayHandBack,
-                        Some(Err(reason)) => PeerTrust::Denied(reason),
-                    };
-                let rival = publisher.handle_subscribe(on(stream), subscribe, trust, io.0, io.1)?;
-                rival.into_iter().for_each(|rival| io.0.probe(rival, now));
-            }
-            Message::Unsubscribe { stream, halt } => publisher.handle_unsubscribe(on(stream), halt),
-            Message::Report { stream, report, obstacle } => {
-                publisher.handle_report(on(stream), report.with(obstacle), io.0)?
-            }
-            Message::Halted { consumer, halt } => publisher.handle_halted(&consumer, halt),
-
-            Message::Offer { producer, offer } => {
-                // The node's own offer may be of a ring that it has closed since.
-                if !io.0.is_local(id) {
-                    publisher.observe(&producer, offer.latest);
-                    recalls.observe(&producer, offer.latest);
-                }
-                subscriber.handle_offer(id, &producer, offer, io)?;
-            }
-            Message::Withdraw { producer } => subscriber.handle_withdraw(id, &producer, io),
-            Message::End { stream, ending } => subscriber.handle_end(on(stream), ending, io),
-            Message::Ask { stream, asked } => subscriber.handle_ask(on(stream), asked, io.1),
-            Message::Ahead { stream } => subscriber.handle_ahead(on(stream), io),
-            Message::Synced { stream, mark } => subscriber.handle_synced(on(stream), mark, io),
-            Message::Roster { stream, changes, is_last } => {
-                subscriber.handle_roster(on(stream), changes, is_last, io.1)?;
-            }
-
-            Message::Recall { stream, producer, position } => {
-                subscriber.handle_recall(on(stream), producer, position, publisher, io)?;
-            }
-            Message::Recalled { stream } => subscriber.handle_recalled(on(stream)),
-            Message::Returned { stream, consumer, position } => {
-                recalls.handle_returned(stream, &consumer, position);
-            }
-
-            Message::Open { stream, channel, credit } => {
-                channels.handle_open(id, stream, channel, credit, io.0)?;
-            }
-            Message::Grant { stream, credit } => channels.handle_grant(id, stream, credit, io.0),
-            Message::Close { stream } => channels.handle_close(id, stream, io.0),
-        }
-        Ok(())
-    }
-
-    /// A subscription is answered as any refused one is, so that its consumer keeps asking.
-    fn deny_message(&mut self, id: ConnectionId, message: &Message, reason: String) {
-        let &Message::Subscribe { stream, ref subscribe } = message else {
-            return self.outputs.deny(id, reason, &mut self.connections);
-        };
-        self.publisher.note_denied(subscribe, &reason);
-        let ending = Ending::refused(RefusalKind::Denied, &reason);
-        self.connections.send(id, &Message::End { stream, ending });
-        self.outputs.report_denial(id, reason, &mut self.connections);
-    }
-
     /// The next connection that has something to send. Call [`Self::begin_turn`] if its socket is
     /// writable. If not, request another turn once it is.
     pub fn poll_transmit(&mut self) -> Option<ConnectionId> {
@@ -440,7 +372,13 @@ impl Endpoint {
 
     pub fn begin_turn(&mut self, id: ConnectionId) -> Turn {
         let Some(connection) = self.connections.get_mut(id) else { return Turn::ControlOnly };
-        Turn::begin(id, connection, &mut self.publisher, &mut self.channels)
+        Turn::begin(
+            id,
+            connection,
+            &mut self.router.publisher,
+            &mut self.router.channels,
+            &mut self.router.replicas,
+        )
     }
 
     /// Points `slices` at what is to be written next. Records are not copied: they lie in the log.
@@ -463,8 +401,10 @@ impl Endpoint {
     pub fn end_turn(&mut self, id: ConnectionId, turn: Turn, now: Instant) {
         let Some(connection) = self.connections.get(id) else { return };
         let is_leaving = self.is_leaving && !connection.origin.is_local();
-        let has_more =
-            turn == Turn::Resumed || self.publisher.has_turns(id) || self.channels.is_held_back(id);
+        let has_more = turn == Turn::Resumed
+            || self.router.publisher.has_turns(id)
+            || self.router.channels.is_held_back(id)
+            || self.router.replicas.has_turns(id);
         match connection.phase {
             Phase::Closing(_) => self.outputs.push(Output::Finish(id)),
             Phase::Up(_) if is_leaving && !has_more && turn == Turn::ControlOnly => {

@@ -10,6 +10,7 @@
 //! | `subscriber` | `Offer`, `Withdraw`, batches, `End`, `Ask`, `Ahead`, `Synced`, `Roster`, `Recall`, `Recalled` |
 //! | `handback` | the batches that come back, `Returned` |
 //! | `channel` | `Open`, `Grant`, `Close`, and a channel's frames |
+//! | `replica` | `Replica`, and the batches and rosters between a set's members |
 //! | `access` | `Denied` |
 
 mod access;
@@ -21,6 +22,8 @@ mod handback;
 mod output;
 mod peer;
 mod publisher;
+mod replica;
+mod router;
 mod subscriber;
 #[cfg(test)]
 mod tests;
@@ -39,6 +42,8 @@ pub(crate) use output::Output;
 pub(crate) use peer::{ConnectionId, Origin};
 pub use peer::{Peer, Side};
 pub(crate) use publisher::LogId;
+pub(crate) use replica::{ArbiterCall, ArbiterReply, Handover, ReplicaPort, Requests};
+pub use replica::{MemberStatus, ReplicaStatus};
 pub(crate) use subscriber::{
     ConsumerId, ConsumerKind, ConsumerPort, ConsumerProfile, Follow, MAX_PRODUCERS, TrackInput,
     TrackView, Updates, Urgency,

@@ -4,6 +4,7 @@ use super::channel::Channels;
 use super::connection::Connection;
 use super::peer::ConnectionId;
 use super::publisher::Publisher;
+use super::replica::Replicas;
 use crate::wire::MAX_BATCH;
 
 /// What a turn at sending began with.
@@ -22,6 +23,7 @@ impl Turn {
         connection: &mut Connection,
         publisher: &mut Publisher,
         channels: &mut Channels,
+        replicas: &mut Replicas,
     ) -> Self {
         // Bulk data is added only once the last of it has gone, so that little can be in front of what is urgent.
         if connection.encoder.holds_bulk() {
@@ -30,6 +32,7 @@ impl Turn {
         if connection.peer().is_some() {
             let mut budget = MAX_BATCH as isize;
             channels.fill(id, connection, 0..=i8::MAX, &mut budget);
+            replicas.fill(id, connection, &mut budget);
             publisher.fill(id, connection, &mut budget);
             if publisher.has_turns(id) {
                 budget = 0;

@@ -13,7 +13,7 @@ use super::links::Links;
 use super::state::NodeState;
 use crate::base::ready::ReadyList;
 use crate::base::time::{Now, earlier};
-use crate::context::Command;
+use crate::context::{Command, Joining};
 use crate::proto::{
     Authorise, ChannelId, ConnectionId, ConsumerId, Endpoint, Identity, LogId, Origin,
 };
@@ -137,7 +137,7 @@ impl EventLoop {
             self.handle_commands(now);
             has_changed = true;
         }
-        has_changed |= self.handle_ready(now.instant);
+        has_changed |= self.handle_ready(now);
         self.links.write_all(&mut self.endpoint, now);
         has_changed |= self.endpoint.run_local_link(now);
         self.advance_shutdown(now);
@@ -145,13 +145,15 @@ impl EventLoop {
         has_changed
     }
 
-    fn handle_ready(&mut self, now: Instant) -> bool {
+    fn handle_ready(&mut self, now: Now) -> bool {
         let (mut taken, mut has_changed) = (mem::take(&mut self.taken), false);
         self.ready.take(&mut taken);
         for ready in taken.drain(..) {
             match ready {
-                Ready::Log(id) => has_changed |= self.endpoint.handle_log_ready(id),
-                Ready::Consumer(id) => has_changed |= self.endpoint.handle_consumer_ready(id, now),
+                Ready::Log(id) => has_changed |= self.endpoint.handle_log_ready(id, now),
+                Ready::Consumer(id) => {
+                    has_changed |= self.endpoint.handle_consumer_ready(id, now.instant)
+                }
                 Ready::Channel(id) => self.endpoint.handle_channel_ready(id),
             }
         }
@@ -177,7 +179,7 @@ impl EventLoop {
         match command {
             Command::Barrier(done) => drop(done),
             Command::Shutdown => self.shut_down(now),
-            Command::RemoveLog(producer) => endpoint.remove_log(&producer),
+            Command::RemoveLog(producer) => endpoint.remove_log(&producer, now),
             Command::EndRecall(recall) => endpoint.end_recall(&recall),
             Command::RemoveChannel(port) => endpoint.remove_channel(&port),
             Command::BeginRecall(recall) => endpoint.begin_recall(recall),
@@ -206,10 +208,13 @@ impl EventLoop {
                 self.say_goodbye(&links, "the rules for this link have changed", time);
             }
 
-            Command::AddLog(log) => {
+            Command::AddLog(log, replica) => {
                 let id = endpoint.add_log(log.clone(), time);
                 log.notifier().attach(self.ready.waker(Ready::Log(id)));
-                endpoint.handle_log_ready(id);
+                if let Some(Joining { log, port, first }) = replica.map(|joining| *joining) {
+                    endpoint.add_replica(id, log, port, first, now);
+                }
+                endpoint.handle_log_ready(id, now);
             }
             Command::AddDamagedLog(producer, halt) => endpoint.add_damaged_log(producer, halt),
             Command::AddConsumer(port, notifier) => {

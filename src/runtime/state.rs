@@ -9,6 +9,7 @@ use crate::channel::ChannelTable;
 use crate::consume::ConsumerTable;
 use crate::context::Context;
 use crate::produce::SourceTable;
+use crate::replica::ReplicaTable;
 use crate::transport::{Scope, Tls};
 
 pub(crate) struct NodeState {
@@ -16,6 +17,7 @@ pub(crate) struct NodeState {
     pub consumers: Arc<ConsumerTable>,
     pub channels: Arc<ChannelTable>,
     pub sources: Arc<SourceTable>,
+    pub replicas: Arc<ReplicaTable>,
     pub tasks: Arc<TaskTable>,
     pub tls: Mutex<Option<Tls>>,
     pub scope: Scope,
@@ -27,6 +29,7 @@ impl NodeState {
             consumers: ConsumerTable::new(context.clone()),
             channels: ChannelTable::new(context.clone()),
             sources: Arc::default(),
+            replicas: Arc::default(),
             tasks: TaskTable::new(context.bell().clone()),
             tls: Mutex::new(tls),
             scope,

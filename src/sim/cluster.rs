@@ -179,6 +179,7 @@ impl Cluster {
     pub fn end_faults(&mut self) {
         self.trace(format_args!("the faults stop"));
         self.wires.lock().partitions.clear();
+        self.wires.lock().one_way_cuts.clear();
         self.thaws.fill(Duration::ZERO);
         self.hosts.iter().for_each(|host| host.set_fault(None));
         self.lag = Duration::ZERO;

@@ -16,6 +16,7 @@ mod host;
 mod jobs;
 mod network;
 mod process;
+mod replica;
 mod retiring;
 mod sources;
 
@@ -104,13 +105,18 @@ fn every_sources_schedule_delivers_each_op_once_whichever_node_holds_the_lock() 
 }
 
 #[test]
+fn every_replica_schedule_keeps_one_history_and_loses_nothing_that_was_released() {
+    explore("replica", 1, replica::run, replica::WANTED);
+}
+
+#[test]
 fn a_seed_replays_exactly() {
     let _no_blocking = NoBlocking::on_this_thread();
     for seed in 0..10 {
         assert_eq!(causal::run(seed), causal::run(seed));
         assert_eq!(history::run(seed), history::run(seed));
     }
-    for run in [groups::run, calls::run, chain::run, retiring::run, sources::run] {
+    for run in [groups::run, calls::run, chain::run, retiring::run, sources::run, replica::run] {
         assert_eq!(run(0), run(0));
     }
     #[cfg(feature = "jobs")]

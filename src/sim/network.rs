@@ -21,6 +21,8 @@ pub struct Wires {
     pub readiness: Vec<Vec<(ConnectionId, Readiness)>>,
     /// The pairs of nodes between which nothing passes, the lower first.
     pub partitions: BTreeSet<(usize, usize)>,
+    /// The pairs of nodes between which nothing passes from the first to the second.
+    pub one_way_cuts: BTreeSet<(usize, usize)>,
     /// The bytes that a connection holds in each direction.
     capacity: usize,
 }
@@ -49,6 +51,7 @@ impl Wires {
             backlogs: vec![VecDeque::new(); nodes],
             readiness: vec![Vec::new(); nodes],
             partitions: BTreeSet::new(),
+            one_way_cuts: BTreeSet::new(),
         }
     }
 
@@ -83,6 +86,7 @@ impl Wires {
             let [a, b] = &mut self.connections[connection];
             let is_cut = self.partitions.contains(&(a.node.min(b.node), a.node.max(b.node)));
             let (to, from) = if side == 0 { (a, b) } else { (b, a) };
+            let is_cut = is_cut || self.one_way_cuts.contains(&(from.node, to.node));
             let is_ending = from.has_finished && !to.is_at_eof;
             if to.coming.is_empty() && !is_ending || is_cut || !is_thorough && self.rng.bool() {
                 continue;

@@ -11,8 +11,10 @@ pub(crate) fn describe(log: &Log, now_us: u64) -> ProducerStatus {
     let state = log.lock();
     let (consumers, freed, stopped) =
         (state.registry.consumers.clone(), state.registry.freed(), state.stopped.clone());
-    let (synced, overwrites) =
-        (if log.is_durable() { state.synced.position.seq.0 } else { appended }, state.overwrites());
+    let (synced, overwrites) = (
+        if log.is_durable() { state.synced.position.seq.0.min(appended) } else { appended },
+        state.overwrites(),
+    );
     let input_stall = state.input_stall.clone();
     drop(state);
     let (pinned, oldest_us) = log.backlog(freed);

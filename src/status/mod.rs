@@ -18,4 +18,5 @@ pub(crate) use parts::{LONG_LAG, age_s};
 pub(crate) use source::{ExplainWait, Phase, SourceWatch};
 pub use summary::Status;
 
+pub use crate::proto::{MemberStatus, ReplicaStatus};
 pub use crate::wire::{Obstacle, Stall, StallCause};

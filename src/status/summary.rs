@@ -3,6 +3,7 @@
 use super::parts::{
     ConsumerStatus, Counters, EventStatus, LinkStatus, ProducerStatus, SinkStatus, SourceStatus,
 };
+use crate::proto::ReplicaStatus;
 use crate::wire::Stall;
 
 /// What [`Node::status`](crate::Node::status) finds. With the feature `serde` it can be serialised.
@@ -46,6 +47,9 @@ pub struct Status {
     /// What has happened since it started.
     #[cfg_attr(feature = "serde", serde(default))]
     pub counters: Counters,
+    /// The replica sets of which it is a member.
+    #[cfg_attr(feature = "serde", serde(default))]
+    pub replicas: Vec<ReplicaStatus>,
 }
 
 impl Status {
@@ -70,6 +74,11 @@ impl Status {
             lines.push(format!("dead link to {}: {error}", link.address));
         }
         lines.extend(self.failing_tasks.iter().map(|(task, reason)| format!("{task}: {reason}")));
+        for ReplicaStatus { producer, problems, .. } in &self.replicas {
+            lines.extend(
+                problems.iter().map(|problem| format!("replica set {producer:?}: {problem}")),
+            );
+        }
         self.add_source_problems(&mut lines);
         self.add_producer_problems(&mut lines);
         self.add_consumer_problems(&mut lines);

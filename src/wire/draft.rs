@@ -128,6 +128,44 @@ pub(crate) fn group_len<'a>(
     ops.try_fold(4, |len, op| Oversize::check("record", len + op.encoded_len()?, limit))
 }
 
+/// The body of a group record, put together one op at a time.
+#[derive(Debug, Default)]
+pub(crate) struct GroupBody {
+    ops: Vec<u8>,
+    count: u32,
+}
+
+impl GroupBody {
+    pub fn push(&mut self, op: Draft<'_>, limit: usize) -> Result<(), Oversize> {
+        let (start, len) = (self.ops.len(), op.encoded_len()?);
+        Oversize::check("record", self.encoded_len() + len, limit)?;
+        self.ops.resize(start + len, 0);
+        op.encode(&mut &mut self.ops[start..]).expect("it has just been measured");
+        self.count += 1;
+        Ok(())
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.count == 0
+    }
+
+    pub fn clear(&mut self) {
+        self.ops.clear();
+        self.count = 0;
+    }
+
+    pub fn encoded_len(&self) -> usize {
+        4 + self.ops.len()
+    }
+
+    /// `body` must have that length. Returns it, and the count of ops.
+    pub fn write(&self, body: &mut [u8]) -> (usize, u32) {
+        body[..4].copy_from_slice(&self.count.to_le_bytes());
+        body[4..].copy_from_slice(&self.ops);
+        (body.len(), self.count)
+    }
+}
+
 /// Writes the body of a group record. Returns its length and its count of ops, if it fits.
 #[inline]
 pub(crate) fn encode_group<'a>(

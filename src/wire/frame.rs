@@ -25,6 +25,8 @@ pub(crate) enum FrameKind {
     Channel = 3,
     /// As a batch, but on its way back to a producer that has lost it.
     Returned = 4,
+    /// As a batch, but from one member of a replica set to another.
+    Replicated = 5,
 }
 
 /// The fixed-layout start of every frame.
@@ -80,7 +82,8 @@ impl FrameHeader {
     }
 
     pub fn kind(&self) -> Option<FrameKind> {
-        let kinds = [FrameKind::Control, FrameKind::Batch, FrameKind::Channel, FrameKind::Returned];
+        use FrameKind::{Batch, Channel, Control, Replicated, Returned};
+        let kinds = [Control, Batch, Channel, Returned, Replicated];
         kinds.into_iter().find(|&kind| kind as u8 == self.kind)
     }
 

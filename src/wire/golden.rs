@@ -97,7 +97,10 @@ fn the_messages_of_a_link_are_frozen() {
         Hello { hello },
         Goodbye { reason: "closing time".into() },
         Heartbeat { heartbeat },
-        Offer { producer: name("orders"), offer: super::Offer { latest: at(9), is_copy: true } },
+        Offer {
+            producer: name("orders"),
+            offer: super::Offer { latest: at(9), is_copy: true, is_member: false },
+        },
         Withdraw { producer: name("orders") },
         Unsubscribe { stream, halt: Some(halt.clone()) },
         End { stream, ending: Ending::Halted { halt: halt.clone() } },

@@ -5,8 +5,8 @@
 use std::collections::BTreeMap;
 
 use super::{
-    Halt, Name, Opening, Position, Progress, Refusal, RefusalKind, ReportedObstacle, Retention,
-    Seq, Stall, Terms, fields, tagged,
+    Halt, Name, Opening, Position, Progress, Refusal, RefusalKind, ReplicaMessage,
+    ReportedObstacle, Retention, Seq, Stall, Terms, fields, tagged,
 };
 
 /// The body of a control frame.
@@ -113,6 +113,11 @@ pub(crate) enum Message {
         consumer: Name,
         halt: Halt,
     },
+    /// From one member of the replica set that holds this producer to another.
+    Replica {
+        producer: Name,
+        message: ReplicaMessage,
+    },
 }
 tagged!(Message {
     1 => Hello { hello },
@@ -136,6 +141,7 @@ tagged!(Message {
     19 => Halted { consumer, halt },
     20 => Close { stream },
     21 => Denied { reason },
+    22 => Replica { producer, message },
 });
 
 /// Who is at this end of a link.
@@ -176,9 +182,11 @@ pub(crate) struct Offer {
     /// The first position that it has in its latest epoch.
     pub latest: Position,
     pub is_copy: bool,
+    /// Whether it is a member of the producer's replica set. All but the leader's are copies.
+    pub is_member: bool,
 }
 
-fields!(Offer { latest, is_copy });
+fields!(Offer { latest, is_copy } added { is_member });
 
 /// One of an origin's registrations, which a standby keeps so that it still holds after a promotion.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -19,6 +19,8 @@ mod pattern;
 mod position;
 pub(crate) mod record;
 mod refusal;
+mod replica;
+mod set_record;
 mod stall;
 mod terms;
 #[cfg(test)]
@@ -27,7 +29,7 @@ pub(crate) mod tests;
 pub use clock::Dependencies;
 pub(crate) use clock::{Clock, MAX_CLOCK};
 pub use draft::Draft;
-pub(crate) use draft::{Oversize, encode_group, group_len};
+pub(crate) use draft::{GroupBody, Oversize, encode_group, group_len};
 pub(crate) use field::{
     Field, Malformed, fields, is_default, seal, tagged, take_added, unknown_version, unseal,
 };
@@ -49,6 +51,9 @@ pub use position::{Epoch, Position, Progress, Seq};
 pub use record::MAX_RECORD;
 pub(crate) use refusal::Refusal;
 pub use refusal::RefusalKind;
+pub(crate) use replica::{Ack, Answer, Mark, MemberState, REPLICA_FEATURE, ReplicaMessage, Stance};
+pub use set_record::Fate;
+pub(crate) use set_record::{MAX_ADDRESS, MAX_MEMBERS, Member, Quorum, SetRecord};
 pub(crate) use stall::ReportedObstacle;
 pub use stall::{Obstacle, Stall, StallCause};
 pub use terms::{Retention, Start};

@@ -3,8 +3,10 @@
 #![allow(missing_docs)]
 
 mod app;
+pub mod arbiters;
 mod cluster;
 pub mod conformance;
+mod etcd;
 mod golden;
 mod groups;
 mod namespace;
@@ -19,6 +21,7 @@ use std::time::{Duration, Instant};
 
 pub use self::app::App;
 pub use self::cluster::{Cluster, Pooler, psql};
+pub use self::etcd::EtcdCluster;
 pub use self::namespace::Namespace;
 pub use self::troupe::Troupe;
 pub use self::volume::Volume;

@@ -33,6 +33,22 @@ impl Namespace {
         pair
     }
 
+    /// A switch that is 10.0.0.100, and hosts from 10.0.0.1 on. The switch calls their ports `port1` and so on.
+    pub fn switched<const N: usize>() -> (Self, [Self; N]) {
+        let switch = Self::default();
+        switch.ip("link add bridge0 up type bridge");
+        switch.ip("address add 10.0.0.100/24 dev bridge0");
+        let hosts = std::array::from_fn(|index| {
+            let (host, number) = (Self::default(), index + 1);
+            switch.ip(&format!("link add port{number} type veth peer name wire netns {}", host.0));
+            switch.ip(&format!("link set port{number} master bridge0 up"));
+            host.ip(&format!("address add 10.0.0.{number}/24 dev wire"));
+            host.ip("link set wire up");
+            host
+        });
+        (switch, hosts)
+    }
+
     pub fn ip(&self, args: &str) {
         run(self.command("ip").args(args.split(' ')));
     }

@@ -178,3 +178,36 @@ fn a_promoted_standby_takes_over_its_consumers_and_the_old_origin_rejoins_as_a_r
     late.wait("p", Seq(200), LONG).unwrap();
     absent.assert_holds("p", 200);
 }
+
+#[test]
+fn a_dead_standby_that_may_be_evicted_is_so_once_the_ring_is_full() {
+    let (dir, (near, far), store) = (tempfile::tempdir().unwrap(), linked(), Store::default());
+    let mut ring = Ring::open(&dir, 64 * KIB).unwrap();
+    ring.expect_consumer("c").unwrap();
+    ring.expect_consumer_with("standby", Retention::UntilLag(100)).unwrap();
+    ring.set_release(Release::Replicated(&["standby"])).unwrap();
+    let mut producer = near.producer("p", ring).unwrap();
+    let consumer = far.consumer("c").run(store.clone()).unwrap();
+    let last = append(&mut producer, 5000);
+    told(&near, "has evicted consumer \"standby\"");
+    consumer.wait("p", last, LONG).unwrap();
+    store.assert_holds("p", 5000);
+}
+
+#[test]
+fn an_op_is_released_only_by_its_standbys_and_forgetting_those_is_told() {
+    let (dir, node) = (tempfile::tempdir().unwrap(), listener("near"));
+    let mut producer =
+        node.producer("p", ring(dir.path(), Release::Replicated(&["a", "b"]))).unwrap();
+    let seq = append(&mut producer, 1);
+    producer.wait(seq, Until::Synced, LONG).unwrap();
+    for (standby, event) in [("a", "standbys left: 1"), ("b", "its last standby")] {
+        assert!(matches!(
+            producer.wait(seq, Until::Released, Duration::ZERO),
+            Err(WaitError::TimedOut)
+        ));
+        assert!(producer.forget(standby));
+        told(&node, event);
+    }
+    producer.wait(seq, Until::Released, LONG).unwrap();
+}

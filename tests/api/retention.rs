@@ -2,7 +2,7 @@
 
 use std::io::{self, Read};
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, mpsc};
+use std::sync::mpsc;
 use std::time::{Duration, Instant, SystemTime};
 
 use oncewire::*;
@@ -37,37 +37,6 @@ fn an_overwriting_ring_never_blocks_and_a_consumer_that_it_laps_halts_at_a_gap()
         drop(go_on);
         assert_gap(consumer.wait("p", last, LONG));
         store.assert_holds("p", store.of("p").len() as u64);
-    }
-}
-
-/// Counts ops, or takes the count from a snapshot: a megabyte of padding, then the number.
-#[derive(Default)]
-struct Counter(Arc<AtomicU64>, Vec<u8>, Checkpoint);
-
-impl Sink for Counter {
-    fn load(&mut self) -> Result<Checkpoint, Fault> {
-        Ok(self.2.clone())
-    }
-
-    fn commit(&mut self, group: Group<'_>) -> Result<(), Fault> {
-        self.0.fetch_add(group.ops().count() as u64, Ordering::SeqCst);
-        self.2.apply(&group);
-        Ok(())
-    }
-
-    fn sync(&mut self) -> Result<(), Fault> {
-        Ok(())
-    }
-
-    fn restore(&mut self, piece: Piece<'_>) -> Result<(), Fault> {
-        assert!(piece.bytes.len() <= 256 << 10);
-        self.1.truncate(piece.offset as usize);
-        self.1.extend_from_slice(piece.bytes);
-        if let Some(end) = piece.end {
-            self.0.store(u64::from_le_bytes(self.1[MIB as usize..].try_into()?), Ordering::SeqCst);
-            self.2.apply(&end);
-        }
-        Ok(())
     }
 }
 

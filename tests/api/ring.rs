@@ -104,3 +104,25 @@ fn a_full_disk_is_an_error_at_open_and_never_a_signal() {
     fill("more filler");
     assert!(matches!(Ring::open(root.join("ring"), MIB), Err(RingError::NoSpace { .. })));
 }
+
+#[test]
+fn a_ring_is_resized_with_its_history_but_never_below_what_a_consumer_lacks() {
+    let (dir, (near, far), store) = (tempfile::tempdir().unwrap(), linked(), Store::default());
+    let mut producer = near.producer("p", Ring::open(&dir, 64 * KIB).unwrap()).unwrap();
+    let consumer = far.consumer("c").run(store.clone()).unwrap();
+    let last = append(&mut producer, 3000);
+    producer.wait(last, Until::Durable, LONG).unwrap();
+    consumer.close().unwrap();
+    append(&mut producer, 200);
+    producer.close().unwrap();
+
+    let Err(RingError::TooSmall { needed, .. }) = Ring::resize(&dir, 4 * KIB) else { panic!() };
+    assert_eq!(Ring::open_existing(&dir).unwrap().capacity(), 64 * KIB);
+    assert_eq!(Ring::resize(&dir, needed).unwrap().appended(), Seq(3200));
+    let ring = Ring::resize(&dir, MIB).unwrap();
+    assert_eq!((ring.capacity(), ring.repairs()), (MIB, &[][..]));
+    let mut producer = near.producer("p", ring).unwrap();
+    let last = append(&mut producer, 5000);
+    far.consumer("c").run(store.clone()).unwrap().wait("p", last, LONG).unwrap();
+    store.assert_holds("p", 8200);
+}

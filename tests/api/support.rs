@@ -3,11 +3,12 @@
 use std::fs;
 use std::net::SocketAddr;
 use std::path::Path;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use oncewire::{
-    Cause, Checkpoint, Event, Fault, Group, MIB, Node, Producer, Ring, Seq, Sink, WaitError,
+    Cause, Checkpoint, Event, Fault, Group, MIB, Node, Piece, Producer, Ring, Seq, Sink, WaitError,
 };
 
 /// Only a failing test waits this long.
@@ -173,4 +174,41 @@ pub fn cause(outcome: Result<(), WaitError>) -> Cause {
     let Err(WaitError::Halted(halt)) = outcome else { panic!("{outcome:?}") };
     assert_eq!(halt.producer(), "p");
     halt.cause().clone()
+}
+
+/// Counts ops, or takes the count from a snapshot: a megabyte of padding, then the number.
+#[derive(Default)]
+pub struct Counter(pub Arc<AtomicU64>, Vec<u8>, Checkpoint);
+
+impl Counter {
+    pub fn sharing(count: Arc<AtomicU64>) -> Self {
+        Self(count, Vec::new(), Checkpoint::default())
+    }
+}
+
+impl Sink for Counter {
+    fn load(&mut self) -> Result<Checkpoint, Fault> {
+        Ok(self.2.clone())
+    }
+
+    fn commit(&mut self, group: Group<'_>) -> Result<(), Fault> {
+        self.0.fetch_add(group.ops().count() as u64, Ordering::SeqCst);
+        self.2.apply(&group);
+        Ok(())
+    }
+
+    fn sync(&mut self) -> Result<(), Fault> {
+        Ok(())
+    }
+
+    fn restore(&mut self, piece: Piece<'_>) -> Result<(), Fault> {
+        assert!(piece.bytes.len() <= 256 << 10);
+        self.1.truncate(piece.offset as usize);
+        self.1.extend_from_slice(piece.bytes);
+        if let Some(end) = piece.end {
+            self.0.store(u64::from_le_bytes(self.1[MIB as usize..].try_into()?), Ordering::SeqCst);
+            self.2.apply(&end);
+        }
+        Ok(())
+    }
 }

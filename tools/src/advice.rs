@@ -27,6 +27,7 @@ pub fn explain_event(event: &Event) -> String {
         Event::Refused { producer, kind: RefusalKind::MaybeForgotten, .. } => {
             Some(reinstate(producer))
         }
+        Event::SetProblem { reason, .. } => for_set(reason),
         Event::Waiting { on_producer, .. } => Some(retire(on_producer)),
         _ => None,
     };
@@ -39,6 +40,9 @@ pub fn explain_halt(halt: &Halt) -> String {
 
 /// Adds to each stall the command that ends it.
 pub fn add_to_status(status: &mut Status) {
+    for problem in status.replicas.iter_mut().flat_map(|set| &mut set.problems) {
+        *problem = append(problem.clone(), for_set(problem));
+    }
     let held = status.producers.iter_mut().flat_map(|producer| &mut producer.consumers);
     let held = held.map(|consumer| (consumer, true));
     for (consumer, is_at_holder) in held.chain(status.consumers.iter_mut().map(|it| (it, false))) {
@@ -119,6 +123,16 @@ fn for_stall(status: &ConsumerStatus, is_at_holder: bool) -> Option<String> {
         (None, StallCause::SlowLink) => "`oncewire load` tests it".into(),
         _ => return None,
     })
+}
+
+/// The command for the call that a replica set's problem names.
+fn for_set(problem: &str) -> Option<String> {
+    const COMMANDS: [(&str, &str); 3] = [
+        ("(Set::add_member)", "`oncewire members --add NAME=ADDR`"),
+        ("(Set::accept_loss)", "`oncewire members --accept-loss`"),
+        ("(Replica::restore_record)", "`oncewire replica --restore-record`"),
+    ];
+    COMMANDS.iter().find(|(call, _)| problem.ends_with(call)).map(|&(_, command)| command.into())
 }
 
 fn retire(producer: &str) -> String {

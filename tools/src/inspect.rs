@@ -149,7 +149,11 @@ fn describe(dir: &Path, ring: &Inspection) -> String {
     let mut row = |name: &str, value: String| {
         writeln!(text, "{name:<11} {value}").expect("a string can be written")
     };
-    let role = if ring.is_copy { "a relay's copy" } else { "the origin" };
+    let role = match (ring.is_copy, ring.is_member) {
+        (true, _) => "a relay's copy",
+        (_, true) => "a member of a replica set",
+        _ => "the origin",
+    };
     row("ring", format!("{dir:?}, {} of {} bytes used", ring.used, ring.capacity));
     row(
         "producer",
@@ -189,6 +193,7 @@ fn to_json(dir: &Path, ring: &Inspection) -> Value {
             "dir": dir.to_string_lossy(),
             "producer": ring.producer,
             "is_copy": ring.is_copy,
+            "is_member": ring.is_member,
             "capacity": ring.capacity,
             "used": ring.used,
             "base": at(ring.base),

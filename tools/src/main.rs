@@ -20,6 +20,7 @@ mod queue;
 mod recv;
 mod relay;
 mod reload;
+mod replica;
 mod resolve;
 mod role;
 mod run;
@@ -45,6 +46,7 @@ fn main() -> ExitCode {
     let outcome = signals::watch(command.is_long_running()).and_then(|()| match command {
         Command::Load(args) => load::run(&args),
         Command::Serve(args) => load::serve(&args),
+        Command::LoadMember { setup } => load::be_member(&setup),
         Command::Init(args) => database::init(&args.database),
         Command::Send(args) if args.database.is_given() => database::send(&args),
         Command::Send(args) => send::run(*args),
@@ -56,9 +58,13 @@ fn main() -> ExitCode {
         Command::Dead(args) => dead::run(&args),
         Command::Replay(args) => group::replay(&args),
         Command::Relay(args) => relay::run(&args),
+        Command::Replica(args) => replica::run(&args),
+        Command::Members(args) => replica::members(&args),
+        Command::Handover(args) => replica::hand_over(&args),
         Command::Inspect(args) => inspect::inspect(&args),
         Command::Verify(args) => inspect::verify(&args),
         Command::Mend(args) => role::mend(&args),
+        Command::Resize(args) => role::resize(&args),
         Command::Export(args) => inspect::export(&args),
         Command::Resolve(args) => resolve::resolve(&args),
         Command::Skip(args) => resolve::skip(&args),

@@ -1,4 +1,4 @@
-//! The commands that change a ring at rest: `promote` and `demote` give it another role, and `mend` repairs it.
+//! The commands that change a ring at rest: `promote`, `demote`, `mend` and `resize`.
 
 use std::fs::{self, File};
 use std::io;
@@ -7,7 +7,7 @@ use std::path::Path;
 use anyhow::{Context, bail};
 use oncewire::{Ring, RingError};
 
-use crate::args::{Demote, Mend, Promote};
+use crate::args::{Demote, Mend, Promote, Resize};
 use crate::console::say;
 
 pub fn promote(args: &Promote) -> anyhow::Result<()> {
@@ -90,4 +90,11 @@ fn relocate(from: &Path, to: &Path) -> anyhow::Result<()> {
     rename().with_context(|| {
         format!("the ring has its new role, but must be moved from {from:?} to {to:?} by hand")
     })
+}
+
+pub fn resize(args: &Resize) -> anyhow::Result<()> {
+    let ring = Ring::resize(&args.ring, args.ring_size)?;
+    ring.repairs().iter().for_each(say);
+    say(format_args!("the ring has {} bytes, and ends at op {}", ring.capacity(), ring.appended()));
+    Ok(())
 }

@@ -12,7 +12,7 @@ use crate::keys;
 use crate::server::{Postgres, READ_ONLY};
 
 /// Only the commits that claim to be durable wait, and those for no less than the server is set to.
-const DURABLE: &str = "SELECT set_config('synchronous_commit', 'on', true) \
+pub(crate) const DURABLE: &str = "SELECT set_config('synchronous_commit', 'on', true) \
     WHERE current_setting('synchronous_commit') <> 'remote_apply';";
 const NOT_DURABLE: &str = "SET LOCAL synchronous_commit = off;";
 
@@ -21,7 +21,7 @@ const LOCK_TIMEOUT: &str =
     "SELECT set_config('lock_timeout', '5s', true) WHERE current_setting('lock_timeout') = '0';";
 
 /// The server notices within a quarter of a minute that this host has vanished, and frees its locks.
-const KEEPALIVES: &str = "SET LOCAL tcp_keepalives_idle = 5; SET LOCAL tcp_keepalives_interval = 5; \
+pub(crate) const KEEPALIVES: &str = "SET LOCAL tcp_keepalives_idle = 5; SET LOCAL tcp_keepalives_interval = 5; \
     SET LOCAL tcp_keepalives_count = 2; SET LOCAL tcp_user_timeout = 15000;";
 
 /// An outbox's tables swing between empty and huge, so the planner's statistics say nothing about them.

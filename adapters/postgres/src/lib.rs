@@ -19,6 +19,7 @@
 
 #![warn(missing_debug_implementations, clippy::missing_errors_doc)]
 
+mod arbiter;
 mod connection;
 mod database;
 mod error;
@@ -30,6 +31,7 @@ mod plan;
 mod server;
 mod tls;
 
+pub use arbiter::PostgresArbiter;
 pub use init::{init, upgrade};
 pub use oncewire_sql::{DatabaseError, Processor};
 pub use postgres;

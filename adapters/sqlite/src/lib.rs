@@ -25,6 +25,7 @@
 
 #![warn(missing_debug_implementations, clippy::missing_errors_doc)]
 
+mod arbiter;
 mod connection;
 mod database;
 mod files;
@@ -32,6 +33,7 @@ mod init;
 mod lock;
 mod watch;
 
+pub use arbiter::SqliteArbiter;
 pub use database::Sqlite;
 pub use init::{init, upgrade};
 pub use oncewire_sql::{DatabaseError, Processor};

@@ -49,6 +49,11 @@ impl<R: Deref<Target = [u8]>> Encoder<R> {
         self.span(FrameKind::Returned, stream, from, to, records);
     }
 
+    /// A batch from one member of a replica set to another.
+    pub fn replicated_batch(&mut self, stream: u32, from: Position, to: Position, records: R) {
+        self.span(FrameKind::Replicated, stream, from, to, records);
+    }
+
     fn span(&mut self, kind: FrameKind, stream: u32, from: Position, to: Position, records: R) {
         let header = BatchHeader::new(from, to);
         self.frame(kind, stream, records.len(), |body| body.extend_from_slice(header.as_bytes()));

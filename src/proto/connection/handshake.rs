@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use crate::error::LinkError;
-use crate::wire::{Hello, Name};
+use crate::wire::{Hello, Name, REPLICA_FEATURE};
 
 /// The only version of the protocol that this release speaks.
 const VERSION: u16 = 1;
@@ -25,7 +25,7 @@ impl Identity {
         Hello {
             min_version: VERSION,
             max_version: VERSION,
-            features: 0,
+            features: REPLICA_FEATURE,
             cluster: self.cluster.clone(),
             node: self.node.clone(),
             instance: self.instance,

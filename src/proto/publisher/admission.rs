@@ -132,7 +132,9 @@ impl Request {
         let history = log.history();
         Ok(match history.check(position) {
             // A relay that is behind a consumer is just that. An origin has been superseded.
-            Err(Cause::Superseded { .. }) if log.role() == Role::Copy => Err(Unservable::Behind),
+            Err(Cause::Superseded { .. }) if matches!(log.role(), Role::Copy | Role::Member) => {
+                Err(Unservable::Behind)
+            }
             Err(Cause::Gap { .. })
                 if position == Position::START && self.terms.start != Start::First =>
             {

@@ -9,5 +9,6 @@ mod table;
 mod window;
 
 pub(super) use admission::PeerTrust;
+pub(crate) use roster::RosterSender;
 pub(crate) use table::LogId;
 pub(super) use table::Publisher;

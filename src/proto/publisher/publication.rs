@@ -219,7 +219,8 @@ impl Publication {
             connection.encoder.control(&Message::Synced { stream, mark: synced });
         }
         if reach.past_standbys || log.role() != Role::Copy && !self.roster.has_sent() {
-            for message in self.roster.update(log, self.reader.consumer(), stream) {
+            let standby = Some(self.reader.consumer()).filter(|consumer| log.is_standby(consumer));
+            for message in self.roster.update(log, standby, stream) {
                 connection.encoder.control(&message);
             }
         }
@@ -282,7 +283,7 @@ impl Publication {
                 ),
                 _ => (Clock::default(), Stage::Fetching(None)),
             },
-            Role::Origin | Role::Copy => match self.reader.poll_clock()? {
+            Role::Origin | Role::Copy | Role::Member => match self.reader.poll_clock()? {
                 None => return Ok(None),
                 Some(clock) if terms.filter.passes_all() => (clock, Stage::Resuming),
                 Some(clock) => (

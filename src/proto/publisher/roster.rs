@@ -8,7 +8,7 @@ const PER_MESSAGE: usize = 128;
 
 /// What one subscription has been sent of the roster.
 #[derive(Default)]
-pub(super) struct RosterSender {
+pub(crate) struct RosterSender {
     sent: Roster,
     /// The registry's two counts of changes as of then.
     version: Option<(u64, u64)>,
@@ -21,12 +21,10 @@ impl RosterSender {
 
     /// The messages that bring a standby up to date. Any other consumer is sent an empty roster, in
     /// case it is a relay that has been a standby.
-    pub fn update(&mut self, log: &Log, consumer: &Name, stream: u32) -> Vec<Message> {
+    pub fn update(&mut self, log: &Log, standby: Option<&Name>, stream: u32) -> Vec<Message> {
         let changed = log.read_registry(|registry| {
             let version = (registry.revision, registry.moves);
-            let roster = || {
-                if log.is_standby(consumer) { registry.roster(consumer) } else { Roster::new() }
-            };
+            let roster = || standby.map_or_else(Roster::new, |standby| registry.roster(standby));
             (self.version != Some(version)).then(|| (version, roster()))
         });
         let Some((version, roster)) = changed else { return Vec::new() };

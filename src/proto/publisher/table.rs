@@ -136,7 +136,7 @@ impl Publisher {
     /// Stops this node's own producer if `position`, which a peer has of it, is of a higher term.
     pub fn observe(&self, producer: &Name, position: Position) {
         if let Some(ServedLog { log, offer, .. }) = self.served(producer)
-            && log.role() != Role::Copy
+            && matches!(log.role(), Role::Origin | Role::Source)
             && position.epoch.term > offer.latest.epoch.term
         {
             let cause = Cause::Superseded { position, head: log.history().head };
@@ -396,11 +396,20 @@ impl ServedLog {
         events: &mut VecDeque<Event>,
         connections: &mut Connections,
     ) -> Option<Stopped> {
-        let LogChanges { offer, asked, synced, stopped, evicted, wants_leases_back } = changes;
+        let LogChanges {
+            offer,
+            asked,
+            synced,
+            stopped,
+            evicted,
+            forgotten_standbys,
+            wants_leases_back,
+        } = changes;
         let producer = self.log.producer();
         self.shared.asked = asked;
         self.shared.synced = synced;
-        if mem::replace(&mut self.offer, offer).latest.epoch != offer.latest.epoch {
+        let old = mem::replace(&mut self.offer, offer);
+        if (old.latest.epoch, old.is_copy) != (offer.latest.epoch, offer.is_copy) {
             connections
                 .broadcast(&Message::Offer { producer: producer.clone(), offer }, gets_offers);
         }
@@ -411,6 +420,13 @@ impl ServedLog {
         events.extend(evicted.iter().map(|consumer| Event::Evicted {
             consumer: consumer.to_string(),
             producer: producer.to_string(),
+        }));
+        events.extend(forgotten_standbys.into_iter().map(|(standby, left)| {
+            Event::StandbyForgotten {
+                producer: producer.to_string(),
+                standby: standby.to_string(),
+                left,
+            }
         }));
         let reason =
             stopped.filter(|reason| !matches!(reason, Stopped::Closed) && !self.has_failed)?;

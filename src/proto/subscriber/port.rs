@@ -41,6 +41,8 @@ pub(crate) enum ConsumerKind {
     Sink,
     /// It stores records as they come, and its node does not depend on them.
     Relay,
+    /// It appends ops to a replica set, in causal order, and its node does not depend on them.
+    Intake,
 }
 
 /// What was chosen when a consumer was built.

@@ -161,7 +161,14 @@ impl Route {
         }
         let willing = holders.iter().filter(|(link, _)| !self.declined.contains_key(link));
         let best = willing.min_by_key(|&&(link, offer)| {
-            (Reverse(offer.latest.epoch), !env.connections.is_local(link), offer.is_copy, link)
+            let is_local = env.connections.is_local(link);
+            (
+                !(is_local && offer.is_member),
+                Reverse(offer.latest.epoch),
+                !is_local,
+                offer.is_copy,
+                link,
+            )
         });
         if self.active.is_none()
             && let Some(link) = preferred.or(best.map(|&(link, _)| link))
@@ -308,11 +315,15 @@ impl Route {
     }
 
     /// A new offer overrides what that holder has said. One of a higher term is moved to at once.
+    /// But the node's own member of a replica set gets every op anyway, so that comes first.
     pub fn handle_offer(&mut self, link: ConnectionId, env: &mut Env<'_>) {
         self.declined.remove(&link);
         let offers = &env.routing.offers;
-        let term = |link| offers.get(&self.producer, link).map(|offer| offer.latest.epoch.term);
-        if let Some(active) = self.active.filter(|&active| term(active) < term(link)) {
+        let rank = |link| {
+            let offer = offers.get(&self.producer, link)?;
+            Some((offer.is_member && env.connections.is_local(link), offer.latest.epoch.term))
+        };
+        if let Some(active) = self.active.filter(|&active| rank(active) < rank(link)) {
             self.unsubscribe(active, None, env);
         }
     }

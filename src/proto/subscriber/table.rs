@@ -117,6 +117,10 @@ impl Subscriber {
         id
     }
 
+    pub fn offer_on(&self, link: ConnectionId, producer: &Name) -> Option<Offer> {
+        self.routing.offers.get(producer, link)
+    }
+
     /// The furthest that any other node has offered of a producer.
     pub fn latest_offer(&self, producer: &str, connections: &Connections) -> Position {
         let holders = self.routing.offers.holders(producer).iter();
@@ -152,7 +156,7 @@ impl Subscriber {
             return;
         }
         let is_usable = |link| match profile.kind {
-            ConsumerKind::Sink => true,
+            ConsumerKind::Sink | ConsumerKind::Intake => true,
             ConsumerKind::Relay => !io.0.is_local(link) && !self.origins.contains(producer),
         };
         if !self.routing.offers.holders(producer).iter().any(|&(link, _)| is_usable(link)) {

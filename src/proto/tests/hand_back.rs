@@ -26,7 +26,7 @@ pub fn unsynced_ops_come_back_after_a_power_loss() {
         )
     );
 
-    pair.holder.endpoint.remove_log(&name("p"));
+    pair.holder.endpoint.remove_log(&name("p"), pair.holder.now);
     drop((writer, syncer));
     volume.cut_power(|| false);
     let recall = Arc::new(Recall::new(name("p"), volume.open(None).unwrap()));

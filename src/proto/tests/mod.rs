@@ -6,6 +6,7 @@ mod hand_back;
 mod links;
 mod pair;
 mod ports;
+mod replicas;
 mod subscriptions;
 
 use pair::SENT_TAGS;
@@ -26,9 +27,11 @@ fn the_tests_here_exchange_every_message() {
     subscriptions::a_standby_is_sent_the_roster();
     hand_back::unsynced_ops_come_back_after_a_power_loss();
     channels::messages_flow_within_their_credit_until_a_close();
+    replicas::an_op_is_released_once_the_standby_has_acknowledged_it();
 
     let decodes = |tag: u8| {
-        let bodies = (0..=1).map(|fill| [&[tag][..], &[fill; 512]].concat());
+        let fields: [&[u8]; 3] = [&[0; 512], &[1; 512], b"\x01p\x02"];
+        let bodies = fields.into_iter().map(|fields| [&[tag], fields].concat());
         bodies.map(|body| Message::take(&mut &body[..])).any(|outcome| outcome != Err(Malformed))
     };
     let sent = SENT_TAGS.take();

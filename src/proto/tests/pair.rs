@@ -6,18 +6,18 @@ use std::io::IoSlice;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::ports::FakeConsumer;
+use super::ports::{FakeConsumer, FakeMember};
 use crate::base::manual_executor::ManualExecutor;
 use crate::base::notifier::Notifier;
 use crate::base::time::Now;
 use crate::event::Event;
-use crate::log::{Environment, LogWriter, Ring, Role, Syncer};
+use crate::log::{Environment, LogWriter, MemberLog, Ring, Role, Syncer};
 use crate::proto::connection::{Arrival, Decoder};
 use crate::proto::{
     Authorise, ChannelId, ConnectionId, ConsumerId, Endpoint, Identity, LogId, Origin, Output, Peer,
 };
 use crate::wire::record::Kind;
-use crate::wire::{Field, FrameKind, Message, Name};
+use crate::wire::{Field, FrameKind, Message, Name, SetRecord};
 
 /// How long bytes take from one end to the other.
 pub const LATENCY: Duration = Duration::from_millis(1);
@@ -56,7 +56,7 @@ pub struct End {
     consumers: Vec<ConsumerId>,
     /// Decodes a copy of what it sends.
     tap: Decoder,
-    now: Now,
+    pub now: Now,
 }
 
 impl End {
@@ -87,13 +87,26 @@ impl End {
 
     /// Serves a ring as producer `p`. One on a volume moves only when its syncer is stepped.
     pub fn serve(&mut self, ring: Ring) -> (LogWriter, Option<Syncer>) {
+        self.start(ring, Role::Origin)
+    }
+
+    fn start(&mut self, ring: Ring, role: Role) -> (LogWriter, Option<Syncer>) {
         let executor = self.pool.clone();
         let environment =
             Environment { executor, retired: Arc::default(), syncer: Notifier::new() };
-        let (writer, mut syncer) = ring.start(name("p"), Role::Origin, &environment).unwrap();
+        let (writer, mut syncer) = ring.start(name("p"), role, &environment).unwrap();
         syncer.iter_mut().for_each(|syncer| syncer.flush(self.now.instant).unwrap());
         self.logs.push(self.endpoint.add_log(writer.log().clone(), self.now.instant));
         (writer, syncer)
+    }
+
+    /// Becomes a member of set `p`, with a ring in memory.
+    pub fn join(&mut self, port: Arc<FakeMember>, first: SetRecord) -> Arc<MemberLog> {
+        let ring = Ring::memory(64 << 10).unwrap();
+        let log = MemberLog::new(self.start(ring, Role::Member).0);
+        let id = *self.logs.last().unwrap();
+        self.endpoint.add_replica(id, log.clone(), port, first, self.now);
+        log
     }
 
     pub fn consume(&mut self, consumer: FakeConsumer) -> Arc<FakeConsumer> {
@@ -123,7 +136,7 @@ impl End {
             endpoint.handle_timeout(now);
         }
         self.pool.step(now.instant, |_| true);
-        self.logs.iter().for_each(|&id| _ = endpoint.handle_log_ready(id));
+        self.logs.iter().for_each(|&id| _ = endpoint.handle_log_ready(id, now));
         self.consumers.iter().for_each(|&id| _ = endpoint.handle_consumer_ready(id, now.instant));
         self.channels.iter().for_each(|&id| endpoint.handle_channel_ready(id));
         endpoint.run_local_link(now);

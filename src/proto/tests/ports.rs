@@ -1,7 +1,8 @@
-//! A consumer and a channel that only note what they are given, and do what a test says.
+//! A consumer, a channel and a member that only note what they are given, and do what a test says.
 
 use std::collections::BTreeMap;
 use std::mem;
+use std::sync::Arc;
 use std::time::Instant;
 
 use parking_lot::{Mutex, MutexGuard};
@@ -9,10 +10,11 @@ use parking_lot::{Mutex, MutexGuard};
 use super::pair::name;
 use crate::error::LinkError;
 use crate::proto::{
-    ChannelPort, ChannelProfile, ConnectionId, ConsumerKind, ConsumerPort, ConsumerProfile, Follow,
-    PipeId, TrackInput, TrackView, Updates, Urgency, message_cost,
+    ArbiterCall, ArbiterReply, ChannelPort, ChannelProfile, ConnectionId, ConsumerKind,
+    ConsumerPort, ConsumerProfile, Follow, PipeId, ReplicaPort, ReplicaStatus, Requests,
+    TrackInput, TrackView, Updates, Urgency, message_cost,
 };
-use crate::wire::{Asked, Halt, Name, Patterns, Position, Progress, Roster, Terms};
+use crate::wire::{Asked, Halt, Name, Patterns, Position, Progress, Roster, SetRecord, Terms};
 
 /// It has one track, for producer `p`, and halts at any verdict.
 pub struct FakeConsumer {
@@ -201,4 +203,49 @@ impl ChannelPort for FakeChannel {
     fn close(&self) {
         self.pipe().link = None;
     }
+}
+
+/// The record that an arbiter holds.
+pub type FakeArbiter = Arc<Mutex<Option<SetRecord>>>;
+
+/// A member's application that asks for nothing, with an arbiter that answers at once.
+pub struct FakeMember {
+    arbiter: FakeArbiter,
+    reply: Mutex<Option<ArbiterReply>>,
+}
+
+impl FakeMember {
+    pub fn new(arbiter: FakeArbiter) -> Self {
+        Self { arbiter, reply: Mutex::new(None) }
+    }
+}
+
+impl ReplicaPort for FakeMember {
+    fn take_requests(&self) -> Option<Requests> {
+        Some(Requests { reply: Some(self.reply.lock().take()?), handover: None })
+    }
+
+    fn writers_digest(&self) -> u64 {
+        0
+    }
+
+    fn asked_round(&self) -> u64 {
+        0
+    }
+
+    fn call_arbiter(&self, call: ArbiterCall) {
+        let mut record = self.arbiter.lock();
+        if let ArbiterCall::Swap { old, new } = call
+            && record.as_ref().map_or(0, |record| record.version) == old.version
+        {
+            *record = Some(*new);
+        }
+        *self.reply.lock() = Some(Ok(record.clone()));
+    }
+
+    fn dial_members(&self, _: &SetRecord) {}
+
+    fn set_led_term(&self, _: Option<u32>) {}
+
+    fn publish(&self, _: ReplicaStatus) {}
 }

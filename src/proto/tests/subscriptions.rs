@@ -75,7 +75,7 @@ pub fn a_closed_log_is_withdrawn() {
     let (_writer, consumer) = (serve(&mut pair), pair.reader.consume(FakeConsumer::fresh()));
     pair.settle();
     assert!(consumer.track().is_subscribed);
-    pair.holder.endpoint.remove_log(&name("p"));
+    pair.holder.endpoint.remove_log(&name("p"), pair.holder.now);
     pair.settle();
     assert!(!consumer.track().is_subscribed);
 }

@@ -1,6 +1,8 @@
 //! A node's report as Prometheus metrics.
 
-use oncewire::status::{ConsumerStatus, ProducerStatus, SinkStatus, SourceStatus, StallCause};
+use oncewire::status::{
+    ConsumerStatus, ProducerStatus, ReplicaStatus, SinkStatus, SourceStatus, StallCause,
+};
 
 use super::exposition::{Labels, Samples, counter, gauge, histogram, position};
 use super::report::{QueueStatus, Report};
@@ -19,6 +21,7 @@ pub fn collect(reports: &[Report]) -> Samples {
         add_node(&mut samples, node, report);
         add_links(&mut samples, node, report);
         report.producers.iter().for_each(|one| add_producer(&mut samples, node, one));
+        report.replicas.iter().for_each(|one| add_replica_set(&mut samples, node, one));
         report.sources.iter().for_each(|one| add_outbox(&mut samples, node, one));
         report.consumers.iter().for_each(|one| add_consumer(&mut samples, node, "consumer", one));
         report.sinks.iter().for_each(|one| add_sink(&mut samples, node, one));
@@ -53,6 +56,40 @@ fn add_node(samples: &mut Samples, node: &Labels, report: &Report) {
         ("sink_failures_total", "Failures of handlers and sinks.", counts.sink_failures),
     ] {
         samples.count(counter(name, help), node, count);
+    }
+}
+
+fn add_replica_set(samples: &mut Samples, node: &Labels, set: &ReplicaStatus) {
+    let labels = &node.with("producer", &set.producer);
+    samples.count(
+        position("replica_term", "The latest term that this member knows of."),
+        labels,
+        set.term,
+    );
+    samples.count(
+        position("replica_released", "The last op that it knows to be released."),
+        labels,
+        set.released,
+    );
+    let survives = gauge(
+        "replica_survives_loss",
+        "1 if the set would go on after the loss of any one member.",
+    );
+    samples.count(survives, labels, set.survives_loss);
+    for member in &set.members {
+        let labels = &labels.with("member", &member.name);
+        let leads = set.leader.as_ref() == Some(&member.name);
+        samples.count(gauge("replica_leader", "1 for the active leader."), labels, leads);
+        samples.count(
+            gauge("replica_standby", "1 for a member whose word counts."),
+            labels,
+            member.is_standby,
+        );
+        let lag = gauge(
+            "replica_lag_ops",
+            "The leader's ops that a member lacks. Only the leader knows.",
+        );
+        samples.count(lag, labels, member.lag_ops.unwrap_or(0));
     }
 }
 

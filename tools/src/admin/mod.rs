@@ -19,6 +19,7 @@ pub use commands::{forget, mend, retire, status};
 pub use http::serve_metrics;
 pub use report::{add_queue, set_problem};
 pub use server::serve;
+pub use view::role_of;
 
 pub const SERVICE: &str = "oncewire-admin";
 /// A socket's name is this, a tag, `/`, and the start of the node's name.

@@ -1,7 +1,7 @@
 //! A node's status, for people: what is wrong comes first.
 
 use indicatif::{HumanBytes, HumanCount};
-use oncewire::status::{ConsumerStatus, ProducerStatus, SourceStatus};
+use oncewire::status::{ConsumerStatus, MemberStatus, ProducerStatus, ReplicaStatus, SourceStatus};
 
 use super::report::{QueueStatus, Report};
 
@@ -12,6 +12,10 @@ pub fn render(status: &Report) -> String {
     lines.extend(status.problems.iter().map(|problem| format!("  ! {problem}")));
     if status.problems.is_empty() {
         lines.push("  nothing is stalled".into());
+    }
+    for set in &status.replicas {
+        lines.push(String::new());
+        lines.extend(replica_set(set));
     }
     for producer in &status.producers {
         lines.extend([String::new(), heading(producer)]);
@@ -79,6 +83,34 @@ fn heading(producer: &ProducerStatus) -> String {
         }
     }
     line
+}
+
+fn replica_set(set: &ReplicaStatus) -> Vec<String> {
+    let verdict = if set.survives_loss {
+        "would survive the loss of any one member"
+    } else {
+        "might not survive another loss"
+    };
+    let heading = format!(
+        "replica set {:?}: term {}, released {}; it {verdict}",
+        set.producer,
+        set.term,
+        HumanCount(set.released)
+    );
+    let members = set.members.iter().map(|member| {
+        let lag = member.lag_ops.map(|ops| format!(", {} ops behind", HumanCount(ops)));
+        let link = if member.is_linked { "" } else { ", not linked" };
+        format!("  {:?}: {}{}{link}", member.name, role_of(member, set), lag.unwrap_or_default())
+    });
+    [heading].into_iter().chain(members).collect()
+}
+
+pub fn role_of(member: &MemberStatus, set: &ReplicaStatus) -> &'static str {
+    match member.is_standby {
+        _ if set.leader.as_ref() == Some(&member.name) => "leader",
+        true => "standby",
+        false => "no standby until it runs and has caught up",
+    }
 }
 
 fn outbox(source: &SourceStatus) -> String {

@@ -2,22 +2,26 @@
 
 mod dispatch;
 mod links;
+mod load;
 mod operate;
 mod repair;
+mod replica;
 mod transfer;
 
 use std::fmt;
 use std::path::PathBuf;
-use std::time::Duration;
 
 use clap::{ArgGroup, Args, Parser, Subcommand, ValueEnum};
 
 pub use self::dispatch::{Dead, Expected, Queue, QueueRules, Replay, Work};
 pub use self::links::{Addresses, Linking, Target};
+pub use self::load::{Load, Serve, SetLoad};
 pub use self::operate::{Cert, Completions, Forget, Retire, Run, Status};
-pub use self::repair::{Demote, Export, Inspect, Mend, Promote, Resolve, Skip, Stuck, Verify};
+pub use self::repair::{
+    Demote, Export, Inspect, Mend, Promote, Resize, Resolve, Skip, Stuck, Verify,
+};
+pub use self::replica::{Handover, Members, Replica, SetName};
 pub use self::transfer::{Recv, Relay, Send};
-use crate::units;
 
 /// Brokerless replication: every op reaches every consumer exactly once, in order.
 #[derive(Parser)]
@@ -45,6 +49,12 @@ pub enum Command {
     Recv(Recv),
     /// Keep a copy of the producers in reach, and serve them onward
     Relay(Relay),
+    /// Be a member of a replica set, which outlives the loss of any one machine
+    Replica(Box<Replica>),
+    /// Show or change the members of a replica set
+    Members(Members),
+    /// Have another member lead a replica set
+    Handover(Handover),
     /// Keep the ops of the producers in reach as jobs, and lease each to one worker
     Queue(Queue),
     /// Run a command for each job of a queue
@@ -71,6 +81,8 @@ pub enum Command {
     Verify(Verify),
     /// Rebuild a ring's unreadable ring.synced from its ring.mapped
     Mend(Mend),
+    /// Make a ring that is not in use larger or smaller
+    Resize(Resize),
     /// Write a ring's ops as lines, to save a branch that has lost a fork
     Export(Export),
     /// Get a consumer or a relay that has halted at a fork going again
@@ -84,15 +96,26 @@ pub enum Command {
     /// Kill the commands of the `work` that started this, if that is killed
     #[command(hide = true)]
     Guard,
+    /// Be one member of the set that `load --replicas` tests
+    #[command(hide = true)]
+    LoadMember { setup: String },
 }
 
 impl Command {
     /// Whether it may run for as long as a service does.
     pub fn is_long_running(&self) -> bool {
-        use Command::{Guard, Queue, Recv, Relay, Run, Send, Serve, Work};
+        use Command::{Guard, Queue, Recv, Relay, Replica, Run, Send, Serve, Work};
         matches!(
             self,
-            Serve(_) | Send(_) | Recv(_) | Relay(_) | Queue(_) | Work(_) | Run(_) | Guard
+            Serve(_)
+                | Send(_)
+                | Recv(_)
+                | Relay(_)
+                | Replica(_)
+                | Queue(_)
+                | Work(_)
+                | Run(_)
+                | Guard
         )
     }
 }
@@ -157,99 +180,4 @@ pub enum OnFork {
     RollBack,
     /// Keep them, and go on with the producer's ops of the same seqs (`recv` only)
     Continue,
-}
-
-#[derive(Args)]
-pub struct Load {
-    /// Bytes in each op; repeat it for a test of each
-    #[arg(long, value_name = "BYTES", default_value = "64", value_parser = units::size)]
-    pub size: Vec<u64>,
-    /// How long to append
-    #[arg(long, value_name = "S", default_value = "3", value_parser = units::seconds)]
-    pub seconds: Duration,
-    /// Ops in each append call
-    #[arg(long, value_name = "N", default_value = "1", value_parser = units::count)]
-    pub group: u64,
-    /// Append N ops/s in all, and time latency from when each was due; repeat it for a test of each [default: flat out]
-    #[arg(long, value_name = "N", value_parser = units::rate)]
-    pub rate: Vec<u64>,
-    /// Keep one op in flight, echoed by a second producer, and time the round trip
-    #[arg(long, conflicts_with = "rate")]
-    pub ping: bool,
-    /// Drive the nodes from the calling threads, and commit inline
-    #[arg(long)]
-    pub inline: bool,
-    /// Keep the rings on disk, in a directory below DIR that is removed afterwards
-    #[arg(long, value_name = "DIR")]
-    pub ring: Option<PathBuf>,
-    /// The size of each ring [default: 8MiB in memory or 64MiB on disk, shared among the producers; more on a long link]
-    #[arg(long, value_name = "SIZE", value_parser = units::size)]
-    pub ring_size: Option<u64>,
-    /// When ops leave a ring on disk
-    #[arg(long, value_name = "MODE", default_value = "synced")]
-    pub release: Release,
-    /// Producers, each on a node of its own
-    #[arg(long, value_name = "N", default_value = "1", value_parser = units::count)]
-    pub producers: u64,
-    /// Consumers, each on a node of its own and linked with every producer
-    #[arg(long, value_name = "N", default_value = "1", value_parser = units::count)]
-    pub consumers: u64,
-    /// What each consumer lets be on its way; a long link needs its rate times its round trip [default: by the round trip]
-    #[arg(long, value_name = "SIZE", value_parser = units::size)]
-    pub window: Option<u64>,
-    /// Use TLS on loopback, with a throwaway certificate; to another host, use --cert
-    #[arg(long, conflicts_with_all = ["listen", "connect", "cert"])]
-    pub tls: bool,
-    /// Search for the highest rate that is carried within --max-p99 and its kin
-    #[arg(long, conflicts_with_all = ["rate", "ping"])]
-    pub find_rate: bool,
-    /// Give up if no `serve` has come after this long [default: 30 with a threshold or --find-rate, or else never]
-    #[arg(long, value_name = "SECONDS", value_parser = units::seconds)]
-    pub wait: Option<Duration>,
-    /// Fail if fewer ops/s are committed; a --rate that is kept up counts in full
-    #[arg(long, value_name = "N", value_parser = units::rate)]
-    pub min_rate: Option<u64>,
-    /// Fail if the median latency is higher, such as 200us or 5ms
-    #[arg(long, value_name = "TIME", value_parser = units::latency)]
-    pub max_p50: Option<Duration>,
-    /// Fail if the 99th percentile is higher
-    #[arg(long, value_name = "TIME", value_parser = units::latency)]
-    pub max_p99: Option<Duration>,
-    /// Fail if the 99.9th percentile is higher
-    #[arg(long, value_name = "TIME", value_parser = units::latency)]
-    pub max_p999: Option<Duration>,
-    /// Write a self-contained page with plots
-    #[arg(long, value_name = "FILE.html")]
-    pub report: Option<PathBuf>,
-    /// Write the latencies as an HdrHistogram log, in nanoseconds
-    #[arg(long, value_name = "FILE")]
-    pub hdr_log: Option<PathBuf>,
-    /// Leave out the controls
-    #[arg(long)]
-    pub no_control: bool,
-    /// Print one JSON object
-    #[arg(long)]
-    pub json: bool,
-    #[command(flatten)]
-    pub addresses: Addresses,
-}
-
-impl Load {
-    /// Whether it is asked for a verdict, and not only for figures.
-    pub fn is_gate(&self) -> bool {
-        let bounds = [self.max_p50, self.max_p99, self.max_p999];
-        self.find_rate || self.min_rate.is_some() || bounds.iter().any(Option::is_some)
-    }
-}
-
-#[derive(Args)]
-pub struct Serve {
-    /// Keep the rings that echo a --ping below DIR, when the load's rings are on disk
-    #[arg(long, value_name = "DIR")]
-    pub ring: Option<PathBuf>,
-    /// End when stdin does, so as not to outlive the `load` that started this
-    #[arg(long, hide = true)]
-    pub child: bool,
-    #[command(flatten)]
-    pub addresses: Addresses,
 }

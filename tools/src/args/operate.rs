@@ -8,7 +8,7 @@ use super::Target;
 
 #[derive(Args)]
 pub struct Run {
-    /// A TOML file with the node's links, producers, consumers, relays, queues, workers and rules
+    /// A TOML file with the node's links, producers, consumers, relays, replicas, queues, workers and rules
     #[arg(value_name = "CONFIG.toml")]
     pub config: PathBuf,
     /// Only check the file and all that it names, and say what would run

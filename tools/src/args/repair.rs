@@ -118,3 +118,13 @@ pub struct Demote {
     #[arg(long, value_name = "DIR")]
     pub dir: PathBuf,
 }
+
+#[derive(Args)]
+pub struct Resize {
+    /// The ring's directory
+    #[arg(value_name = "DIR")]
+    pub ring: PathBuf,
+    /// Its new size, which takes twice that on disk
+    #[arg(long, value_name = "SIZE", value_parser = units::size)]
+    pub ring_size: u64,
+}

@@ -16,10 +16,10 @@ use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
 pub use self::rules::{RuleSource, Rules};
-use crate::args::{Linking, Queue, Recv, Relay, Send, Usage, Work};
+use crate::args::{Linking, Queue, Recv, Relay, Replica, Send, Usage, Work};
 
 const MAX_LEN: u64 = 1 << 20;
-const TABLES: [&str; 6] = ["producer", "consumer", "relay", "queue", "worker", "rule"];
+const TABLES: [&str; 7] = ["producer", "consumer", "relay", "replica", "queue", "worker", "rule"];
 
 /// The keys of a table that are not flags by the same name.
 #[derive(Clone, Copy, Default)]
@@ -37,6 +37,7 @@ pub struct Config {
     pub producers: Vec<(String, Send)>,
     pub consumers: Vec<(String, Recv)>,
     pub relays: Vec<(String, Relay)>,
+    pub replicas: Vec<(String, Replica)>,
     pub queues: Vec<(String, Queue)>,
     pub workers: Vec<(String, Work)>,
 }
@@ -293,12 +294,14 @@ impl Config {
             producers: source.tables(top, "producer", "producer", Some("input"))?,
             consumers: source.tables(top, "consumer", "consumer", None)?,
             relays: source.tables(top, "relay", "name", None)?,
+            replicas: source.tables(top, "replica", "producer", None)?,
             queues: source.tables(top, "queue", "queue", None)?,
             workers: source.tables(top, "worker", "queue", Some("command"))?,
             has_rules: Rules::parse(&source, document.clone())?.is_some(),
         };
         // These look at the node's links, as they do at their own when each is a command.
         config.producers.iter_mut().for_each(|(_, args)| args.linking = config.linking.clone());
+        config.replicas.iter_mut().for_each(|(_, args)| args.linking = config.linking.clone());
         config.workers.iter_mut().for_each(|(_, args)| args.linking = config.linking.clone());
         Ok(config)
     }

@@ -59,6 +59,8 @@ struct Rule {
     #[serde(default, alias = "give-jobs")]
     give_jobs: Texts,
     #[serde(default)]
+    replicate: Texts,
+    #[serde(default)]
     administer: bool,
 }
 
@@ -119,7 +121,11 @@ impl Rules {
     pub fn allow(&self, peer: &str, action: Action<'_>) -> bool {
         self.about(peer).any(|rule| match action {
             Action::Link => true,
-            Action::Supply { producer, .. } => rule.supply.cover(producer),
+            Action::Replicate { producer, .. } => rule.replicate.cover(producer),
+            // A member offers its copy too.
+            Action::Supply { producer, .. } => {
+                rule.supply.cover(producer) || rule.replicate.cover(producer)
+            }
             Action::Read { producer, key_prefix, .. } => {
                 let is_within = |allowed: &Texts| {
                     allowed.0.iter().any(|prefix| key_prefix.starts_with(prefix.as_bytes()))

@@ -3,6 +3,8 @@
 //! The *near* end (`load`) runs the producers and the *far* end (`serve`) the consumers, each on a
 //! node of its own. They meet over one port (`exchange`), first for the raw TCP control and then for
 //! the links. The end of the load and the results travel as ops, so a test outlives a dropped link.
+//!
+//! With `--replicas` there are no such ends, but a process for each member of a `set`.
 
 mod bare_tls;
 mod control;
@@ -16,6 +18,7 @@ mod payload;
 mod plan;
 mod report;
 mod search;
+mod set;
 mod station;
 mod sweep;
 mod tally;
@@ -23,4 +26,5 @@ mod verdict;
 mod verify;
 
 pub use far::serve;
+pub use set::be_member;
 pub use sweep::run;

@@ -4,6 +4,10 @@ use std::time::{Duration, Instant};
 
 use super::payload::wall_ns;
 
+/// Flat out, the clock is read once in so many bytes, and a driven node is polled once in so many.
+pub const BYTES_PER_TIMING: u64 = 60 << 10;
+pub const BYTES_PER_POLL: u64 = 200 << 10;
+
 /// How long after the end of a test its last ops may still be on their way, at a rate that is kept up.
 pub fn grace(duration: Duration) -> Duration {
     (duration / 100).max(Duration::from_millis(50))
@@ -26,9 +30,15 @@ pub enum Next {
 
 impl Pace {
     pub fn start(duration: Duration, rate: Option<f64>) -> Self {
+        Self::since(wall_ns(), duration, rate)
+    }
+
+    /// For a stream that began at this time on the wall clock, perhaps in another process.
+    pub fn since(start_ns: u64, duration: Duration, rate: Option<f64>) -> Self {
         // A sleep may by default last 50 µs too long, which would be counted as latency.
         let _ = rustix::thread::set_current_timer_slack(std::num::NonZeroU64::new(1));
-        Self { start: Instant::now(), start_ns: wall_ns(), duration, rate }
+        let start = Instant::now() - Duration::from_nanos(wall_ns().saturating_sub(start_ns));
+        Self { start, start_ns, duration, rate }
     }
 
     /// At a fixed rate an op is due whether or not those before it were on time, so a stall shows

@@ -49,9 +49,34 @@ pub struct Report {
     pub round_trip: Duration,
     /// Whether a signal cut it short.
     pub was_stopped: bool,
+    pub set: Option<SetFigures>,
+}
+
+/// What a test of a replica set adds.
+#[derive(Clone, Copy)]
+pub struct SetFigures {
+    pub members: u8,
+    pub counts_synced: bool,
+    /// The longest pause in releases, if the leader was taken away.
+    pub failover: Option<Duration>,
 }
 
 impl Report {
+    /// Nothing is measured yet.
+    pub fn new(plan: Plan) -> Self {
+        Self {
+            plan,
+            oncewire: Measured::default(),
+            control: None,
+            disk_bytes_per_s: None,
+            sync_time: None,
+            peer: None,
+            round_trip: Duration::ZERO,
+            was_stopped: false,
+            set: None,
+        }
+    }
+
     /// What tells it from the other tests of a sweep.
     pub fn label(&self) -> String {
         let rate =
@@ -108,6 +133,11 @@ impl Report {
             "disk_control_sync_us": self.sync_time.map(|time| time.as_secs_f64() * 1e6),
             "release": if self.plan.eager { "eager" } else { "synced" },
         });
+        if let Some(SetFigures { members, counts_synced, failover }) = self.set {
+            object["replicas"] = members.into();
+            object["synced"] = counts_synced.into();
+            object["failover_ms"] = json!(failover.map(|pause| pause.as_secs_f64() * 1e3));
+        }
         for part in [self.oncewire.to_json(), json!(self.oncewire.tally.faults)] {
             part.as_object()
                 .into_iter()
@@ -152,9 +182,16 @@ impl fmt::Display for Report {
         };
         let commits = if self.plan.inline { "inline" } else { "pooled" };
         let tls = if self.plan.tls { ", TLS" } else { "" };
+        let nodes = match self.set {
+            Some(SetFigures { members, counts_synced: true, .. }) => {
+                format!("{members} members with synced copies")
+            }
+            Some(SetFigures { members, .. }) => format!("{members} members"),
+            None => format!("{producers} to {consumers}"),
+        };
         writeln!(
             f,
-            "{size} B ops, {group} to an append, {pace}; {ring} ring, {commits}, {producers} to {consumers}{tls}\n"
+            "{size} B ops, {group} to an append, {pace}; {ring} ring, {commits}, {nodes}{tls}\n"
         )?;
 
         let heading = if self.control.is_some() {
@@ -181,6 +218,12 @@ impl fmt::Display for Report {
         }
         if let Some(time) = self.sync_time {
             writeln!(f, "\nA write and fdatasync of 4 KiB takes {time:.0?} here.")?;
+        }
+        if let Some(pause) = self.set.and_then(|set| set.failover) {
+            writeln!(
+                f,
+                "\nThe longest pause in releases, as another member took over, was {pause:.1?}."
+            )?;
         }
         let Faults { lost, duplicated, reordered, corrupt } = self.oncewire.tally.faults;
         let ops = HumanCount(self.oncewire.tally.ops);

@@ -5,7 +5,7 @@ use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use oncewire::{ConsumerBuilder, Driver, Node, NodeBuilder};
+use oncewire::{AppendError, ConsumerBuilder, Driver, Node, NodeBuilder, Seq};
 
 use crate::signals::TICK;
 
@@ -31,6 +31,21 @@ impl Post {
             None => thread::park_timeout(time),
         }
         Ok(())
+    }
+
+    /// Appends, letting the node work for as long as the ring is full.
+    #[inline]
+    pub fn insist(
+        &mut self,
+        mut append: impl FnMut() -> Result<Seq, AppendError>,
+    ) -> anyhow::Result<Seq> {
+        loop {
+            match append() {
+                Err(AppendError::Full) => self.idle(Duration::ZERO)?,
+                Err(AppendError::WouldBlock) => self.idle(TICK)?,
+                outcome => return Ok(outcome?),
+            }
+        }
     }
 }
 

@@ -9,7 +9,7 @@ use super::plan::Plan;
 use super::report::Report;
 use super::search::Search;
 use super::verdict::{Verdict, latency_misses};
-use super::{near, page};
+use super::{near, page, set};
 use crate::args::{Load, Release, Usage};
 use crate::console::say;
 use crate::inspect::written;
@@ -63,7 +63,10 @@ impl Sweep<'_> {
     }
 
     fn test(&mut self, plan: Plan) -> anyhow::Result<&Report> {
-        let report = near::test(self.args, plan)?;
+        let report = match self.args.set.replicas {
+            Some(members) => set::test(self.args, plan, members)?,
+            None => near::test(self.args, plan)?,
+        };
         if !self.args.find_rate && !report.oncewire.elapsed.is_zero() {
             self.print(format_args!(
                 "{}{report}",
@@ -136,12 +139,16 @@ impl Sweep<'_> {
 }
 
 fn check(args: &Load, plan: &Plan) -> Result<(), Usage> {
-    let least = 2 * plan.append_len() + 4096;
+    let least = if args.set.replicas.is_some() {
+        set::least_ring_size(plan)
+    } else {
+        2 * plan.append_len() + 4096
+    };
     match plan.check() {
         Err(reason) => Err(Usage(reason)),
-        Ok(()) if args.release == Release::Replicated => {
-            Err(Usage("`load` runs no standby: use --release synced or eager".into()))
-        }
+        Ok(()) if args.release == Release::Replicated => Err(Usage(
+            "`load` runs no standby: use --release synced or eager, or --replicas".into(),
+        )),
         Ok(()) if args.ring_size.is_some_and(|size| size < least) => {
             Err(Usage(format!("--ring-size must be at least {least} bytes for these appends")))
         }

@@ -12,6 +12,7 @@ use crate::config::{Config, RuleSource};
 use crate::console::{Console, say};
 use crate::database::MaxWait;
 use crate::recv::Receiver;
+use crate::replica::Member;
 use crate::send::Reader;
 use crate::service::Service;
 use crate::signals::{self, TICK};
@@ -79,10 +80,15 @@ struct Parts {
     receivers: Vec<Receiver>,
     readers: Vec<Reader>,
     workers: Vec<Workers>,
+    members: Vec<Member>,
 }
 
 impl Parts {
     fn start(&mut self, node: &Node, config: Config, console: &Console) -> anyhow::Result<()> {
+        // Members come first, so that a set knows the consumers here as a member's.
+        for (place, args) in config.replicas {
+            self.members.push(Member::start(node, &args).context(place)?);
+        }
         // Producers follow consumers, so that every sink has been loaded before the first append.
         for (place, args) in config.consumers {
             match &args.group {
@@ -140,6 +146,7 @@ impl Parts {
         self.workers.iter().for_each(Workers::begin_stop);
         let outcomes = (self.readers.into_iter().map(Reader::join))
             .chain(self.workers.into_iter().map(|workers| workers.finish().map(drop)))
+            .chain(self.members.into_iter().map(Member::finish))
             .chain(self.receivers.into_iter().map(Receiver::finish));
         outcomes.fold(Ok(()), Result::and)
     }

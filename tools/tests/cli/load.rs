@@ -221,3 +221,39 @@ fn a_search_ends_with_a_rate_that_passed_or_fails_for_want_of_one() {
     );
     site.start("load --find-rate --seconds 0.05 --max-p50 0.01us").ends(1, "no rate is carried");
 }
+
+#[test]
+fn a_replica_set_is_tested_in_every_mode_and_counts_each_op_once() {
+    let site = Site::new();
+    let load = |mode: &str| {
+        results(&mut site.start(&format!("load --json --seconds 0.3 --replicas {mode}")))
+    };
+    for mode in ["1 --size 0", "3 --size 5 --group 10 --inline", "2 --size 1MiB"] {
+        assert!(load(mode)["failover_ms"].is_null());
+    }
+    assert!(load("5 --rate 1000")["ops"].as_u64() <= Some(301));
+    let json = load("3 --ping --synced --ring rings");
+    assert!(
+        json["control"]["ops"].as_u64() > Some(0) && json["disk_control_sync_us"].is_f64(),
+        "{json}"
+    );
+    assert_eq!(site.path("rings").read_dir().unwrap().count(), 0);
+    site.start("load --kill-leader").ends(2, "--replicas");
+    site.start("load --replicas 2 --kill-leader").ends(2, "three or more");
+    site.start("load --replicas 3 --size 1k --ring-size 8KiB").ends(2, "at least");
+}
+
+#[test]
+fn a_replica_set_loses_no_op_when_its_leader_is_taken_away() {
+    let pause_ms = |mode: &str| {
+        let json = results(
+            &mut Site::new().start(&format!("load --json --seconds 2 --replicas 3 {mode}")),
+        );
+        json["failover_ms"].as_f64().unwrap()
+    };
+    for mode in ["--kill-leader", "--kill-leader --size 64KiB --inline", "--hand-over --rate 1000"]
+    {
+        assert!(pause_ms(mode) > 0.0);
+    }
+    assert!(pause_ms("--freeze-leader --timeout 0.8 --rate 1000") > 400.0);
+}

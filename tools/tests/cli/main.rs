@@ -22,6 +22,7 @@ mod output;
 mod power;
 mod relays;
 mod released;
+mod replicas;
 mod security;
 mod send_recv;
 mod services;

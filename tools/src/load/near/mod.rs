@@ -56,16 +56,7 @@ pub fn test(args: &Load, plan: Plan) -> anyhow::Result<Report> {
             &addresses,
         )?);
     }
-    let mut report = Report {
-        plan,
-        oncewire: Measured::default(),
-        control: None,
-        disk_bytes_per_s: None,
-        sync_time: None,
-        peer: None,
-        round_trip: Duration::ZERO,
-        was_stopped: false,
-    };
+    let mut report = Report::new(plan);
     if let Some(dir) = dir.as_ref().filter(|_| plan.control) {
         const FAILED: &str = "the disk control failed";
         near.console.progress(|| "measuring the disk".into());

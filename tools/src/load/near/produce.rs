@@ -9,16 +9,12 @@ use oncewire::{AppendError, Draft, Fault, MemorySink, Op, Producer, Seq};
 use parking_lot::Mutex;
 
 use crate::load::exchange::{far_name, near_name};
-use crate::load::pace::{Next, Pace};
+use crate::load::pace::{BYTES_PER_POLL, BYTES_PER_TIMING, Next, Pace};
 use crate::load::payload::{DUE, END, Payloads};
 use crate::load::plan::Plan;
 use crate::load::station::Post;
 use crate::load::tally::{Checker, Tally};
 use crate::signals::{self, TICK};
-
-/// Flat out, the clock is read once in so many bytes, and a driven node is polled once in so many.
-const BYTES_PER_TIMING: u64 = 60 << 10;
-const BYTES_PER_POLL: u64 = 200 << 10;
 
 /// What the stations share with the thread that watches them.
 pub struct Run {
@@ -127,13 +123,13 @@ impl Run {
                 }
                 Next::Over => break,
             };
-            insist(post, || append_group(&mut producer, index, &[(DUE, &due_ns)]))?;
+            post.insist(|| append_group(&mut producer, index, &[(DUE, &due_ns)]))?;
             index += group;
             for _ in 0..untimed {
                 if group == 1 {
-                    insist(post, || append_payload(&mut producer, payloads, index))?;
+                    post.insist(|| append_payload(&mut producer, payloads, index))?;
                 } else {
-                    insist(post, || append_group(&mut producer, index, &[]))?;
+                    post.insist(|| append_group(&mut producer, index, &[]))?;
                 }
                 index += group;
             }
@@ -144,7 +140,7 @@ impl Run {
                 post.idle(Duration::ZERO)?;
             }
         }
-        insist(post, || append_end(&mut producer, index))
+        post.insist(|| append_end(&mut producer, index)).map(drop)
     }
 
     /// The handler of the echoes appends the next ping, so no other thread has a part in it.
@@ -159,7 +155,7 @@ impl Run {
         let ping = |producer: &mut Producer, payloads: &Payloads| {
             append_payload(producer, payloads, producer.appended().0)
         };
-        insist(post, || ping(&mut producer, &self.payloads))?;
+        post.insist(|| ping(&mut producer, &self.payloads))?;
         let (mut sent, mut echoes) = (start, 0);
         let on_echo = move |op: Op<'_>| -> Result<(), Fault> {
             if op.header(END).is_none() && echoes + 1 == plan.consumers {
@@ -206,20 +202,4 @@ fn append_payload(
 
 fn append_end(producer: &mut Producer, count: u64) -> Result<Seq, AppendError> {
     producer.append(Draft::new("").headers(&[(END, &count.to_le_bytes())]))
-}
-
-/// Appends, letting the node work for as long as the ring is full.
-#[inline]
-fn insist(
-    post: &mut Post,
-    mut append: impl FnMut() -> Result<Seq, AppendError>,
-) -> anyhow::Result<()> {
-    loop {
-        match append() {
-            Ok(_) => return Ok(()),
-            Err(AppendError::Full) => post.idle(Duration::ZERO)?,
-            Err(AppendError::WouldBlock) => post.idle(TICK)?,
-            Err(error) => return Err(error.into()),
-        }
-    }
 }

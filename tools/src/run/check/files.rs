@@ -10,7 +10,7 @@ use oncewire::jobs::Queue;
 use oncewire::{Checkpoint, FileSink, FileSinkError, Ring, RingError};
 use rustix::fs::{Access, access, statvfs};
 
-use crate::args::{Send, Usage};
+use crate::args::Usage;
 use crate::{inspect, opening};
 
 pub struct Files {
@@ -25,8 +25,14 @@ impl Files {
     }
 
     /// Returns what the ring holds, in words.
-    pub fn check_ring(&mut self, args: &Send) -> anyhow::Result<String> {
-        let (dir, size) = (args.ring(), args.ring_size.unwrap_or(opening::DEFAULT_RING_SIZE));
+    pub fn check_ring(
+        &mut self,
+        dir: &Path,
+        size: Option<u64>,
+        producer: &str,
+        is_member: bool,
+    ) -> anyhow::Result<String> {
+        let size = size.unwrap_or(opening::DEFAULT_RING_SIZE);
         let existing = self.claim(dir)?;
         let ring = match Ring::inspect(dir) {
             Err(RingError::Missing(_)) => {
@@ -47,10 +53,16 @@ impl Files {
         }
         inspect::require_intact(dir, &ring)?;
         match &ring.producer {
-            Some(owner) if *owner != args.producer => {
+            Some(owner) if owner != producer => {
                 bail!(
                     "the ring in {dir:?} belongs to producer {owner:?}: use that name, or another directory"
                 )
+            }
+            Some(owner) if ring.is_member && !is_member => {
+                bail!(RingError::OfMember(owner.clone()))
+            }
+            Some(owner) if is_member && !ring.is_member => {
+                bail!(RingError::NotOfMember(owner.clone()))
             }
             Some(owner) if ring.is_copy => bail!(RingError::OtherRole(owner.clone())),
             _ if ring.superseded.is_some() => {

@@ -10,17 +10,18 @@ use std::net::TcpListener;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail};
-use oncewire::{Checkpoint, KIB, Node};
+use oncewire::{Checkpoint, KIB, Node, Ring};
 use oncewire_postgres::{PostgresGroup, PostgresOutbox};
 use oncewire_sqlite::{DatabaseError, SqliteGroup, SqliteOutbox};
 
 use self::files::Files;
-use self::stores::{ReadOnlyGroup, ReadOnlySink};
-use crate::args::{Database, Linking, Queue, Recv, Relay, Send, Work};
+use self::stores::{NoArbiter, ReadOnlyGroup, ReadOnlySink};
+use crate::args::{Database, Linking, Queue, Recv, Relay, Replica, Send, Work};
 use crate::config::Config;
 use crate::console::{Console, say};
+use crate::replica::arbiter::{self, IfMissing};
 use crate::security::Security;
-use crate::{admin, database, group, opening, queue, recv, relay, send, work};
+use crate::{admin, database, group, opening, queue, recv, relay, replica, send, work};
 
 const SCRATCH_RING_SIZE: u64 = 4 * KIB;
 
@@ -46,6 +47,9 @@ pub fn check(config: &Config, role: &str, name: &str) -> anyhow::Result<()> {
     }
     for (place, args) in &config.relays {
         findings.push(rehearsal.relay(args).context(place.clone())?);
+    }
+    for (place, args) in &config.replicas {
+        findings.push(rehearsal.replica(args).context(place.clone())?);
     }
     for (place, args) in &config.queues {
         findings.push(rehearsal.queue(args).context(place.clone())?);
@@ -155,6 +159,15 @@ impl Rehearsal {
         Ok(format!("relay {:?} keeps copies in {:?}", args.name, args.dir))
     }
 
+    fn replica(&mut self, args: &Replica) -> anyhow::Result<String> {
+        replica::check_args(args)?;
+        arbiter::open(&args.set.arbiter, IfMissing::Pretend)?;
+        let ring = self.files.check_ring(&args.ring, args.ring_size, &args.set.producer, true)?;
+        let stand_in = Ring::open(self.scratch_path(), SCRATCH_RING_SIZE)?;
+        replica::builder(&self.node, args, stand_in)?.arbiter(NoArbiter).join()?;
+        Ok(format!("a member of replica set {:?}; {ring}", args.set.producer))
+    }
+
     fn queue(&mut self, args: &Queue) -> anyhow::Result<String> {
         self.files.check_queue(&args.dir)?;
         let dir = self.scratch_path();
@@ -183,7 +196,7 @@ impl Rehearsal {
         }
         send::check_args(args)?;
         opening::refuse_relay_dir(args)?;
-        let ring = self.files.check_ring(args)?;
+        let ring = self.files.check_ring(args.ring(), args.ring_size, &args.producer, false)?;
         for name in &args.queue {
             self.files.check_queue(&queue::dir_in(args.ring(), name))?;
         }

@@ -1,6 +1,7 @@
 //! Stand-ins that show a consumer what a real store holds, and take no write.
 
 use oncewire::groups::GroupStore;
+use oncewire::replica::Arbiter;
 use oncewire::{Checkpoint, Consumer, ConsumerBuilder, Fault, Group, Sink};
 
 const READ_ONLY: &str = "a check changes nothing";
@@ -40,5 +41,18 @@ impl GroupStore for ReadOnlyGroup {
 
     fn run(&mut self, _: &str, _: u64, _: u16, _: ConsumerBuilder) -> Result<Consumer, Fault> {
         Err(READ_ONLY.into())
+    }
+}
+
+/// It never answers, so a member dials none of the others.
+pub struct NoArbiter;
+
+impl Arbiter for NoArbiter {
+    fn read(&mut self, _: &str) -> Result<Option<Vec<u8>>, Fault> {
+        Err("this is only a check".into())
+    }
+
+    fn compare_and_set(&mut self, set: &str, _: Option<&[u8]>, _: &[u8]) -> Result<bool, Fault> {
+        self.read(set).map(|_| false)
     }
 }

@@ -1,0 +1,140 @@
+//! The application's handle on a member.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::arbiter::Arbiter;
+use super::leader::Leader;
+use super::set::SetError;
+use super::shared::{Shared, SharedRef};
+use crate::base::deadline::{Deadline, GaveUp};
+use crate::consume::ConsumerTable;
+use crate::error::WaitError;
+use crate::log::Stopped;
+use crate::proto::{Handover, ReplicaStatus};
+use crate::wire::{Fate, Name, Seq, SetRecord};
+
+/// This node's member of a replica set. Dropping the handle leaves the member running.
+#[derive(Clone)]
+pub struct Replica {
+    shared: Arc<Shared>,
+    shared_ref: Arc<SharedRef>,
+    consumers: Arc<ConsumerTable>,
+}
+
+impl Replica {
+    pub(super) fn new(
+        shared: Arc<Shared>,
+        shared_ref: Arc<SharedRef>,
+        consumers: Arc<ConsumerTable>,
+    ) -> Self {
+        Self { shared, shared_ref, consumers }
+    }
+
+    /// The producer that the set holds.
+    pub fn name(&self) -> &str {
+        self.shared.log.log().producer()
+    }
+
+    /// Who leads, how far each member has got, and whether the set could survive a loss.
+    pub fn status(&self) -> ReplicaStatus {
+        self.shared.status()
+    }
+
+    /// Waits until this member leads, and the node's own consumers of the set have committed every op of
+    /// earlier leaders. So their state is the set's, and the next op may be based on it.
+    ///
+    /// # Errors
+    /// [`WaitError::NotLeader`] if the time runs out before it leads, and otherwise as for
+    /// [`Consumer::wait`](crate::Consumer::wait).
+    pub fn lead(&self, timeout: Duration) -> Result<Leader, WaitError> {
+        let began = Instant::now();
+        let (term, after) = self.shared.await_leadership(Deadline::after(timeout))?;
+        for consumer in self.consumers.followers_of(self.name()) {
+            consumer.wait(self.name(), after, timeout.saturating_sub(began.elapsed()))?;
+        }
+        Leader::new(self.shared.clone(), term)
+    }
+
+    /// What has become of op `seq`, which the leader of [`term`](Leader::term) appended. Any member can tell.
+    pub fn fate(&self, term: u32, seq: Seq) -> Fate {
+        self.shared.log.log().lock().fate(term, seq)
+    }
+
+    /// If this member leads, has another take over once that has every op, and waits until it is active.
+    ///
+    /// With no `successor` named, it is the standby that has the most. Appends fail from when the handover
+    /// begins. If the time runs out before that, or the successor fails, this member goes on leading.
+    ///
+    /// # Errors
+    /// If the time runs out, or the ring stops.
+    pub fn hand_over(&self, successor: Option<&str>, timeout: Duration) -> Result<(), WaitError> {
+        // No member has a name that is not valid, so none would ever take over.
+        let named = successor.map(Name::new).transpose().map_err(|_| GaveUp::TimedOut)?;
+        let node = &self.shared.node;
+        self.shared.set_handover(Some(named.clone().map_or(Handover::ToAny, Handover::To)));
+        let outcome = self.shared.wait(Deadline::after(timeout), |state| {
+            let leader = state.member().stored.record.active_leader()?;
+            named.as_ref().map_or(leader != node, |named| leader == named).then_some(Ok(()))
+        });
+        self.shared.set_handover(None);
+        outcome
+    }
+
+    /// Gives the arbiter this member's record of the set, if it has an older one or none.
+    ///
+    /// This is for an arbiter that has been restored from a backup, or replaced. Call it on the member that
+    /// led last. If another has seen a later record, that one goes on refusing the arbiter.
+    ///
+    /// # Errors
+    /// If the arbiter fails, or has another set of this name.
+    pub fn restore_record(&self, arbiter: &mut dyn Arbiter) -> Result<(), SetError> {
+        let own = self.shared.log.stored_record();
+        loop {
+            let found = arbiter.read(self.name()).map_err(SetError::Arbiter)?;
+            match found.as_deref().map(SetRecord::decode) {
+                _ if own.version == 0 => return Err(SetError::Missing(self.name().into())),
+                Some(Ok(found)) if found.id != own.id => {
+                    let reason = "the arbiter has another set of this name: use another arbiter";
+                    return Err(SetError::Refused(reason.into()));
+                }
+                Some(Ok(found)) if found.follows(&own) => return Ok(()),
+                _ => {}
+            }
+            let swapped = arbiter.compare_and_set(self.name(), found.as_deref(), &own.encode());
+            if swapped.map_err(SetError::Arbiter)? {
+                return Ok(());
+            }
+        }
+    }
+
+    /// Syncs the ring and takes the member off its node. It stays a member, and if it led, another takes over.
+    ///
+    /// The ring's directory is let go once every clone and every [`Leader`] has been dropped.
+    ///
+    /// # Errors
+    /// If the ring could not be synced.
+    pub fn close(self) -> Result<(), Stopped> {
+        let Shared { context, log, intake, .. } = &*self.shared;
+        self.shared_ref.detach();
+        intake.lock().take().into_iter().for_each(|(_, intake)| intake.ask_to_close());
+        context.logs().remove(log.log());
+        // An intake ends on the loop, in the step that it has been woken for.
+        for _ in 0..2 {
+            context.await_loop();
+        }
+        log.stopped().filter(|reason| !matches!(reason, Stopped::Closed)).map_or(Ok(()), Err)
+    }
+
+    #[cfg(test)]
+    pub(crate) fn log(&self) -> &crate::log::MemberLog {
+        &self.shared.log
+    }
+}
+
+impl fmt::Debug for Replica {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Replica").field(&self.name()).finish()
+    }
+}

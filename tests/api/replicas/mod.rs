@@ -1,0 +1,386 @@
+//! Replica sets, on real threads, sockets and files. The simulator has their races.
+
+mod trio;
+
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use oncewire::replica::{Arbiter, Fate, MemoryArbiter, ReplicaBuilder, Set};
+use oncewire::*;
+
+use self::trio::Trio;
+use crate::support::*;
+
+#[test]
+fn every_member_applies_the_released_ops_through_takeovers_and_restarts() {
+    let mut trio = Trio::start(MIB);
+    let stores: [Store; 3] = Default::default();
+    let consumers = Vec::from_iter(
+        trio.nodes
+            .iter()
+            .zip(&stores)
+            .map(|(node, store)| node.consumer("state").run(store.clone()).unwrap()),
+    );
+    for round in 0..5 {
+        let leader = trio.append(round * 100 + 1, round * 100 + 100);
+        trio.close(leader);
+        trio.leader();
+        trio.join(leader);
+        trio.settle();
+    }
+    for (consumer, store) in consumers.iter().zip(&stores) {
+        consumer.wait("p", Seq(500), LONG).unwrap();
+        store.assert_holds("p", 500);
+    }
+}
+
+#[test]
+fn a_member_that_does_not_lead_names_the_one_that_does() {
+    let trio = Trio::start(MIB);
+    let (first, mut leader) = trio.leader();
+    let (second, name) =
+        ((first + 1) % 3, |member: usize| Some(trio.nodes[member].name().to_owned()));
+    let refusal = trio.replica(second).lead(Duration::ZERO).unwrap_err();
+    assert!(matches!(refusal, WaitError::NotLeader(not) if not.leader == name(first)));
+
+    let seq = leader.append("op").unwrap();
+    trio.replica(first).hand_over(name(second).as_deref(), LONG).unwrap();
+    assert!(
+        matches!(leader.append("op"), Err(AppendError::NotLeader(not)) if not.leader == name(second))
+    );
+    assert!(matches!(leader.confirm(LONG), Err(WaitError::NotLeader(_))));
+    leader.wait(seq, Until::Released, LONG).unwrap();
+    assert_eq!(trio.replica(second).lead(LONG).unwrap().confirm(LONG).unwrap(), seq);
+}
+
+#[test]
+fn an_op_that_no_standby_got_is_dropped_and_any_member_says_so() {
+    let mut trio = Trio::start(MIB);
+    let old = trio.append(1, 3);
+    let (others, (_, mut leader)) = ([(old + 1) % 3, (old + 2) % 3], trio.leader());
+    others.into_iter().for_each(|member| trio.close(member));
+    let (term, seq) = (leader.term(), leader.append("never released").unwrap());
+    assert!(matches!(leader.wait(seq, Until::Released, Duration::ZERO), Err(WaitError::TimedOut)));
+    eventually(|| trio.has_problem(old, "nothing is released"));
+    drop(leader);
+    trio.close(old);
+
+    others.into_iter().for_each(|member| trio.join(member));
+    trio.append(4, 6);
+    trio.join(old);
+    let store = Store::default();
+    trio.nodes[old].consumer("state").run(store.clone()).unwrap().wait("p", Seq(6), LONG).unwrap();
+    store.assert_holds("p", 6);
+    trio.settle();
+    for replica in trio.replicas.iter().flatten() {
+        assert_eq!(
+            [replica.fate(term, Seq(3)), replica.fate(term, seq)],
+            [Fate::Kept, Fate::Dropped]
+        );
+    }
+}
+
+#[test]
+fn the_leader_goes_on_while_the_arbiter_is_down_and_the_status_says_what_cannot() {
+    let mut trio = Trio::start(MIB);
+    let leader = trio.append(1, 1);
+    trio.arbiter.1.store(true, Ordering::Relaxed);
+    eventually(|| trio.has_problem(leader, "no takeover is possible"));
+    assert!(!trio.replica(leader).status().survives_loss);
+    for (seq, standby) in [(2, (leader + 1) % 3), (3, (leader + 2) % 3)] {
+        trio.close(standby);
+        assert_eq!(trio.append(seq, seq), leader);
+        trio.join(standby);
+    }
+}
+
+#[test]
+fn an_arbiter_that_has_lost_the_record_is_refused_until_it_is_given_that_again() {
+    let mut trio = Trio::start(MIB);
+    let leader = trio.append(1, 1);
+    *trio.arbiter.0.lock().unwrap() = MemoryArbiter::default();
+    eventually(|| trio.has_problem(leader, "has no record of the set"));
+    trio.replica(leader).restore_record(&mut trio.arbiter.clone()).unwrap();
+    trio.close(leader);
+    assert_ne!(trio.append(2, 2), leader);
+}
+
+#[test]
+fn a_restored_record_is_refused_however_often_an_operator_changes_it() {
+    let mut trio = Trio::start(MIB);
+    let (mut backup, leader) = (MemoryArbiter::default(), trio.append(1, 1));
+    backup.compare_and_set("p", None, &trio.arbiter.read("p").unwrap().unwrap()).unwrap();
+    let mut stale = Set::new("p", backup.clone()).unwrap();
+    (0..100).for_each(|round| stale.set_successor((round % 2 == 0).then_some("a")).unwrap());
+    // The term stays, and only the standbys change.
+    let gone = (leader + 1) % 3;
+    trio.close(gone);
+    eventually(|| !trio.replica(leader).status().members[gone].is_standby);
+
+    *trio.arbiter.0.lock().unwrap() = backup;
+    eventually(|| trio.has_problem(leader, "is older than this member's"));
+    assert!(!trio.replica(leader).status().members[gone].is_standby);
+    trio.replica(leader).restore_record(&mut trio.arbiter.clone()).unwrap();
+    trio.join(gone);
+    trio.settle();
+}
+
+#[test]
+fn a_member_that_is_set_up_otherwise_says_so_and_the_set_has_one_leader() {
+    let mut trio = Trio::start(MIB);
+    let odd = (trio.append(1, 1) + 1) % 3;
+    trio.wipe(odd);
+    let node = &trio.nodes[odd];
+    let builder = trio.builder(node).writers("kiosk-*").members([(node.name(), address(node))]);
+    trio.replicas[odd] = Some(builder.join().unwrap());
+    told(&trio.nodes[odd], "though this member was given the members");
+    eventually(|| (0..3).all(|member| trio.has_problem(member, "would take in other writers")));
+    assert_ne!(trio.append(2, 2), odd);
+    eventually(|| trio.replica(odd).status().released == 2);
+}
+
+#[test]
+fn a_reader_that_is_linked_only_with_a_standby_frees_every_ring() {
+    let trio = Trio::start(64 * KIB);
+    let (standby, store) = (&trio.nodes[(trio.append(1, 1) + 1) % 3], Store::default());
+    let first = trio.client("first");
+    let consumer = first.consumer("c").run(store.clone()).unwrap();
+    eventually(|| trio.nodes.iter().all(|node| node.status().producers[0].consumers.len() == 1));
+    consumer.close().unwrap();
+    let reader = dialler("reader", standby);
+    let consumer = reader.consumer("c").run(store.clone()).unwrap();
+    trio.append(2, 4000);
+    consumer.wait("p", Seq(4000), LONG).unwrap();
+}
+
+#[test]
+fn a_standby_whose_ring_is_full_says_so_and_so_does_its_leader() {
+    let nodes = ["a", "b"].map(|name| {
+        Node::builder(name).listen("127.0.0.1:0").timeout(Duration::from_secs(1)).spawn().unwrap()
+    });
+    let (members, arbiter) =
+        (nodes.each_ref().map(|node| (node.name(), address(node))), MemoryArbiter::default());
+    let [large, _small] = [(&nodes[0], MIB), (&nodes[1], 64 * KIB)].map(|(node, len)| {
+        let builder = node.replica("p", Ring::memory(len).unwrap()).members(members);
+        builder.arbiter(arbiter.clone()).join().unwrap()
+    });
+    eventually(|| Set::new("p", arbiter.clone()).unwrap().set_successor(Some("a")).is_ok());
+    let mut leader = large.lead(LONG).unwrap();
+    (0..100).for_each(|_| _ = leader.append(&[0; 1000]).unwrap());
+    told(&nodes[1], "its ring is full");
+    told(&nodes[0], "to keep up");
+}
+
+#[test]
+fn a_writers_op_that_is_too_large_for_the_set_can_be_skipped() {
+    let trio = Trio::start(64 * KIB);
+    let (till, leader) = (trio.client("till"), &trio.nodes[trio.append(1, 1)]);
+    let mut writer = producer(&till, "till-1");
+    let seq = writer.append(&[0; 20_000]).unwrap();
+    eventually(|| {
+        leader.find_consumer("p").is_some_and(|intake| intake.skip("till-1", seq).is_ok())
+    });
+    writer.wait_for(&["p"], seq, Until::Durable, LONG).unwrap();
+}
+
+#[test]
+fn a_members_ring_cannot_be_taken_out_of_its_set() {
+    let mut trio = Trio::start(MIB);
+    trio.close(0);
+    let mut ring = Ring::open(trio.dir.path().join("a"), MIB).unwrap();
+    assert!(matches!(
+        [ring.promote(99), ring.demote()],
+        [Err(RingError::OfMember(_)), Err(RingError::OfMember(_))]
+    ));
+    assert!(matches!(trio.nodes[0].producer("p", ring), Err(Error::Ring(RingError::OfMember(_)))));
+    trio.join(0);
+    trio.settle();
+}
+
+#[test]
+fn a_member_with_an_empty_disk_begins_at_what_is_retained_and_can_then_lead() {
+    let mut trio = Trio::start(64 * KIB);
+    let (reader, store) = (trio.client("reader"), Store::default());
+    let consumer = reader.consumer("c").run(store.clone()).unwrap();
+    let leader = trio.append(1, 5000);
+    let wiped = (leader + 1) % 3;
+    trio.wipe(wiped);
+    trio.join(wiped);
+    trio.replica(leader).hand_over(Some(trio.nodes[wiped].name()), LONG).unwrap();
+    assert_eq!(trio.append(5001, 9000), wiped);
+    consumer.wait("p", Seq(9000), LONG).unwrap();
+    store.assert_holds("p", 9000);
+}
+
+#[test]
+fn the_state_of_a_member_with_an_empty_disk_is_rebuilt_from_another_members_snapshot() {
+    let mut trio = Trio::start(64 * KIB);
+    let apply = |trio: &Trio, member: usize| {
+        let counter = Counter::sharing(trio.counts[member].clone());
+        trio.nodes[member].consumer("state").from("p").accept_snapshots().run(counter).unwrap()
+    };
+    let mut consumers = Vec::from_iter((0..3).map(|member| apply(&trio, member)));
+    for node in &trio.nodes {
+        eventually(|| node.status().producers[0].consumers.len() == 3);
+    }
+    let wiped = (trio.append(1, 5000) + 1) % 3;
+    consumers.iter().for_each(|consumer| consumer.wait("p", Seq(5000), LONG).unwrap());
+    consumers.remove(wiped).close().unwrap();
+    trio.wipe(wiped);
+    trio.counts[wiped].store(0, Ordering::SeqCst);
+
+    trio.join(wiped);
+    let rebuilt = apply(&trio, wiped);
+    rebuilt.wait("p", Seq(5000), LONG).unwrap();
+    trio.set().set_successor(Some(trio.nodes[wiped].name())).unwrap();
+    trio.replica(wiped).lead(LONG).unwrap();
+    assert_eq!(trio.append(5001, 9000), wiped);
+    rebuilt.wait("p", Seq(9000), LONG).unwrap();
+    assert_eq!(trio.counts[wiped].load(Ordering::SeqCst), 9000);
+}
+
+#[test]
+fn with_too_few_intact_members_nothing_is_guessed_until_an_operator_accepts_the_loss() {
+    let mut trio = Trio::start(MIB);
+    let leader = trio.append(1, 3);
+    let (wiped, whole) = ((leader + 1) % 3, (leader + 2) % 3);
+    eventually(|| trio.replica(whole).status().appended == 3);
+    trio.arbiter.1.store(true, Ordering::Relaxed);
+    [leader, wiped].into_iter().for_each(|member| trio.wipe(member));
+    trio.arbiter.1.store(false, Ordering::Relaxed);
+    [leader, wiped].into_iter().for_each(|member| trio.join(member));
+    eventually(|| trio.has_problem(whole, "released ops may be missing"));
+    trio.set().accept_loss().unwrap();
+    trio.append(4, 4);
+}
+
+#[test]
+fn a_consumer_that_is_away_for_two_takeovers_resumes_at_any_member() {
+    let mut trio = Trio::start(64 * KIB);
+    let (first, [store, other]) = (trio.append(1, 10), [Store::default(), Store::default()]);
+    let visit = |member: &Node, last| {
+        let node = Node::builder("visitor").connect(address(member)).spawn().unwrap();
+        node.consumer("away").run(store.clone()).unwrap().wait("p", Seq(last), LONG).unwrap();
+    };
+    visit(&trio.nodes[first], 10);
+    let reader = trio.client("reader");
+    reader.consumer("eager").run(other).unwrap();
+    for first_op in [11, 301] {
+        let leader = trio.append(first_op, first_op + 289);
+        trio.close(leader);
+        trio.leader();
+        trio.join(leader);
+        trio.settle();
+    }
+    for node in &trio.nodes {
+        eventually(|| node.status().producers[0].consumers.iter().any(|it| it.consumer == "away"));
+    }
+    visit(&trio.nodes[(first + 1) % 3], 590);
+    store.assert_holds("p", 590);
+}
+
+#[test]
+fn each_op_of_a_writer_enters_the_set_once_while_its_members_restart_in_turn() {
+    let mut trio = Trio::start(MIB);
+    let (till, reader, store) = (trio.client("till"), trio.client("reader"), Store::default());
+    let consumer = reader.consumer("c").run(store.clone()).unwrap();
+    let mut writer = producer(&till, "till-1");
+    for member in [0, 1, 2, 0, 1, 2] {
+        append(&mut writer, 2000);
+        trio.close(member);
+        append(&mut writer, 500);
+        trio.join(member);
+        trio.settle();
+    }
+    writer.wait_for(&["p"], writer.appended(), Until::Durable, LONG).unwrap();
+    consumer.wait("p", writer.appended(), LONG).unwrap();
+    store.assert_holds("p", 15_000);
+}
+
+#[test]
+fn a_writers_key_and_headers_are_unchanged() {
+    let trio = Trio::start(MIB);
+    let (till, (seen, is_seen)) = (trio.client("till"), std::sync::mpsc::channel());
+    let sink = MemorySink::new(move |op| {
+        let headers =
+            Vec::from_iter(op.headers().map(|(name, value)| (name.to_owned(), value.to_vec())));
+        Ok(seen.send((op.key().map(Vec::from), headers, op.payload().to_vec()))?)
+    });
+    trio.nodes[0].consumer("state").from("p").run(sink).unwrap();
+    producer(&till, "till-1")
+        .append(Draft::new("two teas").key("table 4").headers(&[("by", b"hand")]))
+        .unwrap();
+    let expected =
+        (Some(b"table 4".to_vec()), vec![("by".into(), b"hand".to_vec())], b"two teas".to_vec());
+    assert_eq!(is_seen.recv_timeout(LONG).unwrap(), expected);
+}
+
+#[test]
+fn a_leader_is_replaced_by_a_new_member_while_the_set_runs() {
+    let mut trio = Trio::start(MIB);
+    let (old, new) = (trio.append(1, 100), listener("d"));
+    trio.replicas.push(Some(trio.builder(&new).join().unwrap()));
+    told(&new, "is not among its members");
+    trio.set().add_member("d", &address(&new).to_string()).unwrap();
+    trio.nodes.push(new);
+    trio.set().remove_member(trio.nodes[old].name()).unwrap();
+    eventually(|| trio.set().status().unwrap().members.len() == 3);
+    trio.close(old);
+    trio.settle();
+    trio.append(101, 200);
+    eventually(|| trio.replica(3).status().released == 200);
+}
+
+#[test]
+fn a_peer_that_the_rules_do_not_allow_is_no_member() {
+    let allows = |_: &str, action: Action<'_>| !matches!(action, Action::Replicate { .. });
+    let nodes = [
+        Node::builder("a").listen("127.0.0.1:0").authorise(allows).spawn().unwrap(),
+        listener("b"),
+    ];
+    let (members, arbiter) =
+        (nodes.each_ref().map(|node| (node.name(), address(node))), MemoryArbiter::default());
+    let replicas = nodes.each_ref().map(|node| {
+        node.replica("p", Ring::memory(MIB).unwrap())
+            .members(members)
+            .arbiter(arbiter.clone())
+            .join()
+            .unwrap()
+    });
+    told(&nodes[1], "may not be a member of replica set");
+    assert!(replicas.iter().all(|replica| replica.status().leader.is_none()));
+}
+
+#[test]
+fn a_setting_that_cannot_work_is_refused_with_its_cause() {
+    let (node, dir) = (listener("a"), tempfile::tempdir().unwrap());
+    let refusal = |set_up: fn(ReplicaBuilder) -> ReplicaBuilder| {
+        let builder =
+            node.replica("p", Ring::memory(MIB).unwrap()).arbiter(MemoryArbiter::default());
+        set_up(builder).join().unwrap_err().to_string()
+    };
+    assert!(refusal(|it| it.members([("b", "127.0.0.1:1")])).contains("not among the members"));
+    assert!(
+        refusal(|it| it.members([("a", "127.0.0.1:1"), ("b", "127.0.0.1:1")])).contains("clashes")
+    );
+    assert!(refusal(|it| it.members([("a", "127.0.0.1:1")]).acks(1)).contains("acknowledgements"));
+    assert!(refusal(|it| it.members([("a", "nowhere")])).contains("HOST:PORT"));
+    assert!(refusal(|it| it.writers("*")).contains("its own writer"));
+    assert!(refusal(ReplicaBuilder::synced).contains("no synced copies"));
+    node.producer("p", Ring::open(&dir, MIB).unwrap()).unwrap().close().unwrap();
+    let builder =
+        node.replica("p", Ring::open(&dir, MIB).unwrap()).arbiter(MemoryArbiter::default());
+    assert!(builder.join().unwrap_err().to_string().contains("member of a replica set"));
+}
+
+#[test]
+fn a_set_of_one_releases_by_itself() {
+    let node = listener("a");
+    let builder = node.replica("p", Ring::memory(MIB).unwrap()).members([("a", address(&node))]);
+    let mut leader = builder.arbiter(MemoryArbiter::default()).join().unwrap().lead(LONG).unwrap();
+    for _ in 0..100 {
+        let seq = leader.append("op").unwrap();
+        leader.wait(seq, Until::Released, LONG).unwrap();
+    }
+    assert_eq!(leader.confirm(LONG).unwrap(), Seq(100));
+}
