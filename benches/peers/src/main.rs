@@ -15,6 +15,8 @@ mod rounds;
 mod script;
 mod seat;
 mod server;
+#[cfg(feature = "sets")]
+mod sets;
 mod trial;
 mod window;
 
@@ -58,6 +60,9 @@ struct Args {
     /// Run nothing, and make the tables and plots from earlier results
     #[arg(long, value_name = "JSON")]
     from: Option<PathBuf>,
+    /// Compare replica sets of three instead, with NATS JetStream, RabbitMQ and etcd
+    #[arg(long, conflicts_with_all = ["peers", "only", "filters", "ring_mib", "from"])]
+    sets: bool,
     /// Only names the peers that the other arguments need, for the script that fetches them
     #[arg(long, hide = true)]
     list_peers: bool,
@@ -125,6 +130,12 @@ fn main() -> Result<()> {
         signal_hook::flag::register(signal, process::IS_INTERRUPTED.clone())?;
     }
     let scratch = tempfile::tempdir_in(args.out.canonicalize()?)?;
+    if args.sets {
+        #[cfg(feature = "sets")]
+        return sets::run(&args, scratch.path());
+        #[cfg(not(feature = "sets"))]
+        bail!("those clients were not built: the cargo feature sets is off");
+    }
     let mut results = Results {
         machine: results::machine(scratch.path()),
         seconds: args.seconds.as_secs_f64(),

@@ -81,7 +81,7 @@ impl Server {
         match contender.peer() {
             Peer::Redis => _ = broker.args(["--save", ""]),
             Peer::Rabbitmq => {
-                configure_rabbitmq(&mut broker, dir.path(), [port, epmd, distribution])?;
+                configure_rabbitmq(&mut broker, dir.path(), [port, epmd, distribution], "")?;
                 // Erlang would otherwise start a daemon of its own, which would outlive the run.
                 start(&mut command(&format!("epmd -address 127.0.0.1 -port {epmd}")), epmd)?;
             }
@@ -92,16 +92,18 @@ impl Server {
     }
 }
 
-fn configure_rabbitmq(
+/// `more` is added to its config.
+pub fn configure_rabbitmq(
     command: &mut Command,
     dir: &Path,
     [port, epmd, distribution]: [u16; 3],
+    more: &str,
 ) -> Result<()> {
     let config = format!(
         "listeners.tcp.default = 127.0.0.1:{port}\n\
          distribution.listener.interface = 127.0.0.1\n\
          log.console = true\n\
-         log.console.level = warning\n"
+         log.console.level = warning\n{more}"
     );
     fs::write(dir.join("rabbitmq.conf"), config)?;
     fs::write(dir.join("plugins"), "[].")?;

@@ -9,11 +9,11 @@ mod jobs;
 mod nats;
 mod oncewire;
 #[cfg(feature = "rabbitmq")]
-mod rabbitmq;
+pub mod rabbitmq;
 #[cfg(feature = "redis")]
 mod redis;
 #[cfg(any(feature = "nats", feature = "rabbitmq"))]
-mod runtime;
+pub mod runtime;
 mod tcp;
 #[cfg(feature = "zeromq")]
 mod zeromq;

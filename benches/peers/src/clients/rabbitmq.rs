@@ -38,7 +38,7 @@ pub struct Rabbitmq {
 }
 
 /// Notes the highest confirm. A refusal shows as a message that is never delivered.
-struct Confirms(watch::Sender<u64>);
+pub struct Confirms(pub watch::Sender<u64>);
 
 #[async_trait::async_trait]
 impl ChannelCallback for Confirms {
@@ -63,7 +63,7 @@ impl ChannelCallback for Confirms {
     async fn publish_return(&mut self, _: &Channel, _: Return, _: BasicProperties, _: Vec<u8>) {}
 }
 
-async fn connect(port: u16) -> Result<(Connection, Channel)> {
+pub async fn connect(port: u16) -> Result<(Connection, Channel)> {
     let connection =
         Connection::open(&OpenConnectionArguments::new("127.0.0.1", port, "guest", "guest"))
             .await?;
