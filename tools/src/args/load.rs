@@ -3,7 +3,8 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::{ArgGroup, Args};
+use clap::{ArgGroup, Args, ValueEnum};
+use serde::{Deserialize, Serialize};
 
 use super::{Addresses, Release};
 use crate::units;
@@ -28,6 +29,9 @@ pub struct Load {
     /// Drive the nodes from the calling threads, and commit inline
     #[arg(long)]
     pub inline: bool,
+    /// How the nodes wait for work, and so does a --ping's control [default: they spin briefly, and then sleep]
+    #[arg(long, value_name = "HOW")]
+    pub idle: Option<Idle>,
     /// Keep the rings on disk, in a directory below DIR that is removed afterwards
     #[arg(long, value_name = "DIR")]
     pub ring: Option<PathBuf>,
@@ -83,6 +87,15 @@ pub struct Load {
     pub set: SetLoad,
     #[command(flatten)]
     pub addresses: Addresses,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Idle {
+    /// Sleep at once
+    Block,
+    /// Never sleep, which takes a core for each node
+    Spin,
 }
 
 #[derive(Args)]

@@ -2,8 +2,8 @@
 //!
 //! For a stream, one end copies records, each after its length, into writes of 256 KiB with one
 //! CRC apiece, and the other checks the CRC and walks the records. For a ping, one message goes to
-//! and fro, with a mio wait, a read and a write at each end. There is no ring, credit or commit.
-//! Under TLS a stream goes through bare rustls, and a ping stays raw.
+//! and fro, with a mio wait, a read and a write at each end, or spinning on the read. There is no ring,
+//! credit or commit. Under TLS a stream goes through bare rustls, and a ping stays raw.
 
 use std::io::{self, BufReader, Read, Write};
 use std::net::{Shutdown, TcpStream};
@@ -19,6 +19,7 @@ use super::payload::wall_ns;
 use super::plan::Plan;
 use super::report::Measured;
 use super::tally::Tally;
+use crate::args::Idle;
 use crate::signals;
 
 const WRITE_LEN: usize = 256 << 10;
@@ -57,7 +58,7 @@ pub fn run_far(plan: &Plan, mut stream: TcpStream) -> io::Result<()> {
     if !plan.ping {
         return if plan.tls { drain(plan, bare_tls::far(stream)?) } else { drain(plan, stream) };
     }
-    let (mut wire, mut message) = (Wire::new(stream)?, vec![0; plan.size.max(1) as usize]);
+    let (mut wire, mut message) = (Wire::new(stream, plan)?, vec![0; plan.size.max(1) as usize]);
     while wire.receive(&mut message)? && !signals::should_stop() {
         wire.send(&message)?;
     }
@@ -149,7 +150,7 @@ fn drain(plan: &Plan, stream: impl Read + Write) -> io::Result<()> {
 }
 
 fn ping(plan: &Plan, stream: TcpStream) -> io::Result<Tally> {
-    let (mut wire, mut message) = (Wire::new(stream)?, vec![0; plan.size.max(1) as usize]);
+    let (mut wire, mut message) = (Wire::new(stream, plan)?, vec![0; plan.size.max(1) as usize]);
     let (mut tally, start) = (Tally::default(), Instant::now());
     let mut sent = start;
     while sent - start < plan.control_duration() && !signals::should_stop() {
@@ -164,22 +165,32 @@ fn ping(plan: &Plan, stream: TcpStream) -> io::Result<Tally> {
     wire.stream.shutdown(Shutdown::Write).map(|()| tally)
 }
 
-/// A socket that is waited on with mio.
+/// A socket that is waited on with mio, unless it spins.
 struct Wire {
     stream: mio::net::TcpStream,
     poll: Poll,
     events: Events,
+    spins: bool,
 }
 
 impl Wire {
-    fn new(stream: TcpStream) -> io::Result<Self> {
+    fn new(stream: TcpStream, plan: &Plan) -> io::Result<Self> {
         stream.set_nonblocking(true)?;
         let (mut stream, poll) = (mio::net::TcpStream::from_std(stream), Poll::new()?);
-        poll.registry().register(&mut stream, Token(0), Interest::READABLE | Interest::WRITABLE)?;
-        Ok(Self { stream, poll, events: Events::with_capacity(1) })
+        let spins = plan.idle == Some(Idle::Spin);
+        if !spins {
+            let interest = Interest::READABLE | Interest::WRITABLE;
+            poll.registry().register(&mut stream, Token(0), interest)?;
+        }
+        Ok(Self { stream, poll, events: Events::with_capacity(1), spins })
     }
 
-    fn wait(&mut self) -> io::Result<()> {
+    /// `since` is when it first had to spin for this message.
+    fn wait(&mut self, since: &mut Option<Instant>) -> io::Result<()> {
+        if self.spins {
+            let is_silent = since.get_or_insert_with(Instant::now).elapsed() > SILENCE;
+            return if is_silent { Err(io::ErrorKind::TimedOut.into()) } else { Ok(()) };
+        }
         match self.poll.poll(&mut self.events, Some(SILENCE)) {
             Ok(()) if self.events.is_empty() => Err(io::ErrorKind::TimedOut.into()),
             Err(error) if error.kind() == io::ErrorKind::Interrupted => Ok(()),
@@ -188,9 +199,10 @@ impl Wire {
     }
 
     fn send(&mut self, mut message: &[u8]) -> io::Result<()> {
+        let mut since = None;
         while !message.is_empty() {
             match self.stream.write(message) {
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => self.wait()?,
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => self.wait(&mut since)?,
                 written => message = &message[written?..],
             }
         }
@@ -199,8 +211,9 @@ impl Wire {
 
     /// Returns false at the end of the stream.
     fn receive(&mut self, mut message: &mut [u8]) -> io::Result<bool> {
+        let mut since = None;
         while !message.is_empty() {
-            self.wait()?;
+            self.wait(&mut since)?;
             match self.stream.read(message) {
                 Ok(0) => return Ok(false),
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}

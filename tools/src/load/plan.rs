@@ -6,7 +6,7 @@ use std::time::Duration;
 use oncewire::{KIB, MAX_RECORD, MIB, NodeBuilder, Ring, RingError};
 use serde::{Deserialize, Serialize};
 
-use crate::args::{Load, Release};
+use crate::args::{Idle, Load, Release};
 use crate::security::Security;
 
 const MAX_NODES: u64 = 2000;
@@ -27,6 +27,7 @@ pub struct Plan {
     pub rate: Option<u64>,
     pub ping: bool,
     pub inline: bool,
+    pub idle: Option<Idle>,
     pub on_disk: bool,
     pub eager: bool,
     pub producers: u64,
@@ -48,6 +49,7 @@ impl Plan {
             rate,
             ping,
             inline,
+            idle: args.idle,
             on_disk,
             eager: args.release == Release::Eager,
             producers,
@@ -100,7 +102,15 @@ impl Plan {
 
     /// A node of this test can link with no other, so it can never be a real producer's consumer.
     pub fn node(&self, name: &str, security: &Security) -> NodeBuilder {
-        security.node(None, name).cluster(&format!("load-{:016x}", self.token))
+        self.set_up(security.node(None, name))
+    }
+
+    pub fn set_up(&self, node: NodeBuilder) -> NodeBuilder {
+        node.cluster(&format!("load-{:016x}", self.token)).idle(match self.idle {
+            None => oncewire::Idle::Adaptive,
+            Some(Idle::Block) => oncewire::Idle::Block,
+            Some(Idle::Spin) => oncewire::Idle::Spin,
+        })
     }
 
     /// How long a control runs.

@@ -122,7 +122,7 @@ impl Report {
         let mut object = json!({
             "size": size, "group": group, "rate": rate, "ping": ping, "inline": inline, "on_disk": on_disk,
             "producers": producers, "consumers": consumers, "tls": self.plan.tls, "window": self.plan.window,
-            "interrupted": self.was_stopped,
+            "idle": self.plan.idle, "interrupted": self.was_stopped,
             "kept_up": rate.map(|_| self.kept_up()),
             "latency_over_time": self.latency_over_time().map(|(seconds, [p50, p99, max])| {
                 json!({ "seconds": seconds, "p50_us": p50, "p99_us": p99, "max_us": max })

@@ -35,6 +35,8 @@ fn every_mode_verifies_its_ops_beside_a_control() {
         "--ping",
         "--ping --inline --producers 2 --consumers 2",
         "--ping --ring rings",
+        "--ping --idle block",
+        "--ping --inline --idle spin",
         "--ring rings --release synced --size 1k",
         "--producers 3 --consumers 2 --rate 10k",
     ] {
@@ -232,6 +234,10 @@ fn a_replica_set_is_tested_in_every_mode_and_counts_each_op_once() {
         assert!(load(mode)["failover_ms"].is_null());
     }
     assert!(load("5 --rate 1000")["ops"].as_u64() <= Some(301));
+    for idle in ["block", "spin"] {
+        let json = load(&format!("2 --ping --inline --idle {idle}"));
+        assert!(json["idle"] == idle && json["control"]["ops"].as_u64() > Some(0), "{json}");
+    }
     let json = load("3 --ping --synced --ring rings");
     assert!(
         json["control"]["ops"].as_u64() > Some(0) && json["disk_control_sync_us"].is_f64(),

@@ -50,6 +50,9 @@ pub enum Measure {
     Latency,
     /// The same for bare TCP, with one sync added if the copies are synced.
     BareLatency,
+    /// The same two if all sleep at once, where by default they spin briefly.
+    BlockingLatency,
+    BareBlockingLatency,
     /// The longest pause in ms. It is infinite if the measurement ended first.
     Killed,
     KilledWithFullRing,
@@ -111,7 +114,8 @@ impl Figures {
 impl fmt::Display for Figures {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         use Measure::{
-            BareLatency, FanOut, Frozen, HandedOver, Killed, KilledWithFullRing, Latency, Rate,
+            BareBlockingLatency, BareLatency, BlockingLatency, FanOut, Frozen, HandedOver, Killed,
+            KilledWithFullRing, Latency, Rate,
         };
         let columns = [
             ("64 B, ops/s", Rate(SIZES[0])),
@@ -154,6 +158,8 @@ impl fmt::Display for Figures {
         {
             let name = format!("p50, {}, against {control}", row.name());
             f.write_str(&self.ratio(&name, (row, Latency), (row, BareLatency), "≤ 1.5"))?;
+            let (ours, bare) = ((row, BlockingLatency), (row, BareBlockingLatency));
+            f.write_str(&self.ratio("the same, with both blocking", ours, bare, "≤ 1.5"))?;
         }
         classes.into_iter().try_for_each(|(row, peers)| {
             f.write_str(&self.against_peers("p50", (row, Latency), peers, "≤ 0.25"))

@@ -35,10 +35,15 @@ pub fn measure(row: Row, dir: &Path, time: Duration) -> Result<Measured> {
             measured.push((Measure::FanOut(size), rate("--consumers 2")? / 2.0));
         }
     }
-    let ping = load("--replicas 3 --ping")?;
-    let sync = if row == Row::Synced { figure(&ping, "/disk_control_sync_us")? } else { 0.0 };
-    measured.push((Measure::Latency, figure(&ping, "/latency_us/p50")?));
-    measured.push((Measure::BareLatency, figure(&ping, "/control/latency_us/p50")? + sync));
+    for (flags, ours, bare) in [
+        ("", Measure::Latency, Measure::BareLatency),
+        (" --idle block", Measure::BlockingLatency, Measure::BareBlockingLatency),
+    ] {
+        let ping = load(&format!("--replicas 3 --ping{flags}"))?;
+        let sync = if row == Row::Synced { figure(&ping, "/disk_control_sync_us")? } else { 0.0 };
+        measured.push((ours, figure(&ping, "/latency_us/p50")?));
+        measured.push((bare, figure(&ping, "/control/latency_us/p50")? + sync));
+    }
 
     let mut pauses = vec![
         (Measure::Killed, "--ping --kill-leader"),

@@ -6,19 +6,22 @@ use std::time::{Duration, Instant};
 
 use mio::{Events, Interest, Poll, Token};
 
+use crate::args::Idle;
 use crate::load::plan::Plan;
 use crate::load::report::Measured;
 use crate::load::tally::Tally;
 use crate::signals;
 
 const SILENCE: Duration = Duration::from_secs(5);
+/// For so long a busy node looks for work by default, and gives way between looks, before it sleeps.
+const BRIEF_SPIN: Duration = Duration::from_micros(50);
 const BUFFER_LEN: usize = 256 << 10;
 
 /// Answers each message with one byte, until the leader closes the connection.
 pub fn follow(plan: &Plan, address: &str) -> io::Result<()> {
     let (size, mut unanswered) = (plan.size.max(1) as usize, 0);
     let answers = vec![0; BUFFER_LEN];
-    let mut sockets = Sockets::new(vec![TcpStream::connect(address)?])?;
+    let mut sockets = Sockets::new(vec![TcpStream::connect(address)?], plan.idle)?;
     while let Some(counts) = sockets.receive()? {
         unanswered += std::mem::take(&mut counts[0]);
         let whole = (unanswered / size).min(answers.len());
@@ -31,7 +34,7 @@ pub fn follow(plan: &Plan, address: &str) -> io::Result<()> {
 pub fn lead(plan: &Plan, followers: Vec<TcpStream>) -> io::Result<Measured> {
     let (acks, message) = (followers.len().div_ceil(2), vec![0; plan.size.max(1) as usize]);
     let (mut sockets, mut tally, start) =
-        (Sockets::new(followers)?, Tally::default(), Instant::now());
+        (Sockets::new(followers, plan.idle)?, Tally::default(), Instant::now());
     let mut sent = start;
     while sent - start < plan.control_duration() && !signals::should_stop() {
         sockets.send(&message)?;
@@ -47,7 +50,7 @@ pub fn lead(plan: &Plan, followers: Vec<TcpStream>) -> io::Result<Measured> {
     Ok(Measured { tally, elapsed: start.elapsed() })
 }
 
-/// They are waited on with mio, as a node's are.
+/// They are waited on as a node's are.
 struct Sockets {
     streams: Vec<mio::net::TcpStream>,
     /// The bytes that have come on each.
@@ -55,10 +58,11 @@ struct Sockets {
     poll: Poll,
     events: Events,
     buffer: Vec<u8>,
+    idle: Option<Idle>,
 }
 
 impl Sockets {
-    fn new(blocking: Vec<TcpStream>) -> io::Result<Self> {
+    fn new(blocking: Vec<TcpStream>, idle: Option<Idle>) -> io::Result<Self> {
         let (poll, mut streams) = (Poll::new()?, Vec::new());
         for stream in blocking {
             stream.set_nodelay(true)?;
@@ -68,7 +72,7 @@ impl Sockets {
             streams.push(stream);
         }
         let (counts, events) = (vec![0; streams.len()], Events::with_capacity(streams.len()));
-        Ok(Self { streams, counts, poll, events, buffer: vec![0; BUFFER_LEN] })
+        Ok(Self { streams, counts, poll, events, buffer: vec![0; BUFFER_LEN], idle })
     }
 
     fn send(&mut self, message: &[u8]) -> io::Result<()> {
@@ -89,9 +93,28 @@ impl Sockets {
         Ok(())
     }
 
+    fn wait(&mut self) -> io::Result<()> {
+        let spin = match self.idle {
+            None => BRIEF_SPIN,
+            Some(Idle::Block) => Duration::ZERO,
+            Some(Idle::Spin) => SILENCE,
+        };
+        let start = Instant::now();
+        while start.elapsed() < spin {
+            self.poll.poll(&mut self.events, Some(Duration::ZERO))?;
+            if !self.events.is_empty() {
+                return Ok(());
+            }
+            if self.idle.is_none() {
+                std::thread::yield_now();
+            }
+        }
+        self.poll.poll(&mut self.events, Some(SILENCE))
+    }
+
     /// Waits for bytes, and returns the counts. `None` is the end of a connection.
     fn receive(&mut self) -> io::Result<Option<&mut [usize]>> {
-        match self.poll.poll(&mut self.events, Some(SILENCE)) {
+        match self.wait() {
             Ok(()) if self.events.is_empty() => return Err(io::ErrorKind::TimedOut.into()),
             Err(error) if error.kind() != io::ErrorKind::Interrupted => return Err(error),
             _ => {}

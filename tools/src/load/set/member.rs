@@ -34,7 +34,7 @@ pub fn be_member(setup: &str) -> anyhow::Result<()> {
         start_ns: OnceLock::new(),
         gone: OnceLock::new(),
     });
-    let builder = Node::builder(&setup.name).cluster(&format!("load-{:016x}", plan.token));
+    let builder = plan.set_up(Node::builder(&setup.name));
     let builder =
         setup.timeout.into_iter().fold(builder.listen("127.0.0.1:0"), |it, time| it.timeout(time));
     let appender = shared.clone();
