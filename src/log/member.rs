@@ -188,6 +188,16 @@ impl MemberLog {
         self.log.notify_loop();
     }
 
+    /// Notes whether it keeps up with the leader of `term`, or is that.
+    pub fn set_current(&self, keeps_up: bool, term: u32) {
+        let mut state = self.log.lock();
+        let is_current = keeps_up && state.replicated.position.epoch.term == term;
+        if std::mem::replace(&mut state.member_mut().is_current, is_current) != is_current {
+            drop(state);
+            self.log.notify_loop();
+        }
+    }
+
     pub fn confirm_round(&self, round: u64) {
         self.log.lock().member_mut().confirmed_round = round;
         self.log.changed().notify_all();

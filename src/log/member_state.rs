@@ -15,6 +15,8 @@ pub(crate) struct MemberLogState {
     pub leadership: Option<(u32, Seq)>,
     /// The last round in which the standbys have confirmed that.
     pub confirmed_round: u64,
+    /// Whether it leads, or follows a leader whose released mark it has caught up with.
+    pub(super) is_current: bool,
 }
 
 impl MemberLogState {
@@ -28,6 +30,7 @@ impl MemberLogState {
             marked: 0,
             leadership: None,
             confirmed_round: 0,
+            is_current: false,
         };
         state.mark(head.offset, term);
         state

@@ -392,6 +392,11 @@ impl Log {
         self.role() == Role::Member && self.lock().replicated.position < position
     }
 
+    /// Whether it is a member whose set may have gone far beyond the ops that it has.
+    pub fn may_be_stale(&self) -> bool {
+        self.role() == Role::Member && !self.lock().member().is_current
+    }
+
     /// Returns whether the consumer was registered.
     pub fn forget(&self, consumer: &str) -> bool {
         let was_registered = self.change(|state| {

@@ -19,7 +19,7 @@ pub enum RefusalKind {
     Limit = 4,
     /// The holder is not the producer's latest origin.
     Superseded = 5,
-    /// The holder has yet to sync the epoch that the consumer would move to.
+    /// The holder has yet to sync the epoch that the consumer would move to, or to catch up with its replica set.
     NotReady = 6,
     /// The holder could not make a snapshot.
     SnapshotFailed = 7,

@@ -73,8 +73,25 @@ impl Request {
         self.terms.takes_snapshots && reader.log().offers_snapshots()
     }
 
+    /// Whether a stale member would choose where the consumer begins. The others may have freed the ops
+    /// after that place long ago.
+    fn would_start_stale(&self, reader: &LogReader) -> bool {
+        self.position() == Position::START
+            && !matches!(self.terms.start, Start::First | Start::Seq(_))
+            && reader.log().may_be_stale()
+    }
+
+    /// A consumer on that member's own node waits for it, where any other is sent elsewhere.
+    pub fn awaits_own_member(&self, reader: &LogReader) -> bool {
+        matches!(self.peer, PeerTrust::Local) && self.would_start_stale(reader)
+    }
+
     /// Registers a consumer that takes its ops from here.
     pub fn admit(&self, reader: &mut LogReader) -> Result<Admitted, Ending> {
+        if self.would_start_stale(reader) {
+            let reason = "a member that has not caught up with a leader cannot say where to begin";
+            return Err(Ending::refused(RefusalKind::NotReady, reason));
+        }
         let Terms { start, retention, .. } = self.terms;
         let (progress, is_new) =
             (self.progress_to_register(), reader.registered_position().is_none());

@@ -118,7 +118,8 @@ impl Publication {
     }
 
     fn is_ready_to_seek(&mut self) -> bool {
-        self.reader.is_ready_to_seek(self.request.position(), self.request.terms().start)
+        !self.request.awaits_own_member(&self.reader)
+            && self.reader.is_ready_to_seek(self.request.position(), self.request.terms().start)
     }
 
     /// Returns why the subscription must end, if it must.

@@ -57,6 +57,11 @@ impl Fetch {
         self.obstacle.is_none() && self.told.is_some_and(|ack| ack.held.is_some())
     }
 
+    /// Whether it has released all that the other member had when this fetch began.
+    pub fn has_caught_up(&self) -> bool {
+        self.mark.is_some_and(|mark| self.released >= mark.released.min(mark.goal))
+    }
+
     pub fn is_blocked(&self) -> bool {
         self.obstacle.is_some()
     }

@@ -475,6 +475,8 @@ impl Member {
         let (now, fetch) = (env.now.instant, self.fetcher.current.as_ref());
         let is_leader = matches!(self.role, Role::Leader(_));
         self.view.note_leader_sign(!is_leader && fetch.is_none(), now);
+        let keeps_up = is_leader || fetch.is_some_and(Fetch::has_caught_up);
+        self.view.log.set_current(keeps_up, self.view.record.term);
         let mut status = self.view.status(now);
         status.problems.extend(match (&self.role, fetch) {
             (Role::Leader(leadership), _) => leadership.explain_wait(&self.view, &self.feeds, now),

@@ -154,6 +154,29 @@ fn a_reader_that_is_linked_only_with_a_standby_frees_every_ring() {
 }
 
 #[test]
+fn a_member_that_is_behind_does_not_choose_where_a_late_consumer_begins() {
+    let mut trio = Trio::start(64 * KIB);
+    trio.close(0);
+    trio.append(1, 10);
+    (1..3).for_each(|member| trio.close(member));
+    trio.join(0);
+    let far = dialler("far", &trio.nodes[0]);
+    let consumers = [&far, &trio.nodes[0]].map(|node| {
+        let (seen, seqs) = std::sync::mpsc::channel();
+        let sink = MemorySink::new(move |op| Ok(seen.send(op.seq().0)?));
+        (node.consumer(node.name()).start(Start::Latest).run(sink).unwrap(), seqs)
+    });
+    told(&far, "has not caught up");
+    (1..3).for_each(|member| trio.join(member));
+    consumers.iter().for_each(|(consumer, _)| consumer.wait("p", Seq(10), LONG).unwrap());
+    trio.append(11, 12);
+    for (consumer, seqs) in consumers {
+        consumer.wait("p", Seq(12), LONG).unwrap();
+        assert_eq!(Vec::from_iter(seqs.try_iter()), [11, 12]);
+    }
+}
+
+#[test]
 fn a_standby_whose_ring_is_full_says_so_and_so_does_its_leader() {
     let nodes = ["a", "b"].map(|name| {
         Node::builder(name).listen("127.0.0.1:0").timeout(Duration::from_secs(1)).spawn().unwrap()
