@@ -3,7 +3,7 @@
 use std::fmt;
 
 use crate::base::fault::Failure;
-use crate::error::LinkError;
+use crate::error::{LinkError, SetProblem};
 use crate::log::Stopped;
 use crate::wire::{Halt, Position, RefusalKind, Seq};
 
@@ -214,8 +214,8 @@ pub enum Event {
     SetProblem {
         /// The producer that the set holds.
         producer: String,
-        /// What is wrong, and the way out.
-        reason: String,
+        /// What is wrong.
+        problem: SetProblem,
     },
 }
 
@@ -281,8 +281,8 @@ impl fmt::Display for Event {
             Self::NewLeader { producer, term, leader } => {
                 write!(f, "{leader:?} leads replica set {producer:?} in term {term}")
             }
-            Self::SetProblem { producer, reason } => {
-                write!(f, "replica set {producer:?}: {reason}")
+            Self::SetProblem { producer, problem } => {
+                write!(f, "replica set {producer:?}: {problem}")
             }
             Self::Panicked { what, failure } => write!(f, "{what} has stopped: {failure}"),
             Self::ProducerStopped { producer, reason } => {

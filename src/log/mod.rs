@@ -76,4 +76,4 @@ pub(crate) use start::Environment;
 pub(crate) use state::{Fetch, Fetched, LogState};
 pub(crate) use syncer::{Syncer, SyncerHandle};
 pub(crate) use view::Unservable;
-pub(crate) use writer::LogWriter;
+pub(crate) use writer::{LogWriter, fill_group};

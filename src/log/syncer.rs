@@ -127,11 +127,15 @@ impl Syncer {
             return None;
         }
         let (index, from) = (&log.parts().index, state.synced);
-        if let Some(cut) = state.cut.clone() {
-            let mut header = self.next_header(&state);
-            cut.apply_to(&mut header);
-            let header = Some((header, state.registry.revision));
-            return (!cut.is_stored).then_some(Plan { from, to: from, header, cut: Some(cut) });
+        match state.cut.clone() {
+            Some(cut) if cut.is_stored => return None,
+            Some(cut) => {
+                let mut header = self.next_header(&state);
+                cut.apply_to(&mut header);
+                let header = Some((header, state.registry.revision));
+                return Some(Plan { from, to: from, header, cut: Some(cut) });
+            }
+            None => {}
         }
         let (head, goal) = (index.head(), from.offset + MAX_GROUP_LEN.min(log.capacity() / 4));
         let to = index.walk(from, |step| step.from.offset < goal);

@@ -1,5 +1,6 @@
 //! Appends records in place.
 
+use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -13,7 +14,9 @@ use crate::base::deadline::Deadline;
 use crate::base::doorbell::Doorbell;
 use crate::base::time::coarse_wall_us;
 use crate::wire::record::{self, HEADER_LEN, Kind, OPENING_LEN, Record, Records};
-use crate::wire::{Asked, Clock, MAX_RECORD, Opening, Oversize, Position, Seq};
+use crate::wire::{
+    Asked, Clock, Draft, MAX_RECORD, Opening, Oversize, Position, Seq, encode_group,
+};
 
 pub(crate) struct LogWriter {
     log: Arc<Log>,
@@ -340,4 +343,14 @@ impl LogWriter {
             deadline.wait_at_most(recheck, &log.changed().threads, &mut state)?;
         }
     }
+}
+
+/// The `fill` of [`LogWriter::write`] for a group whose length has been measured.
+#[inline]
+pub(crate) fn fill_group<'a>(
+    ops: impl Iterator<Item = Draft<'a>>,
+    body: &mut [u8],
+) -> Result<(usize, u32), AppendError> {
+    let grown = || AppendError::Encode(io::Error::other("the group grew after it was measured"));
+    encode_group(ops, body).ok_or_else(grown)
 }

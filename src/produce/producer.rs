@@ -10,11 +10,9 @@ use super::dependencies::{DependencyTracker, DependsOn};
 use super::wait::{self, Until};
 use crate::context::Context;
 use crate::error::WaitError;
-use crate::log::{AppendError, Bookmark, Log, LogWriter, Registered, Stopped};
+use crate::log::{AppendError, Bookmark, Log, LogWriter, Registered, Stopped, fill_group};
 use crate::wire::record::{HEADER_LEN, Kind};
-use crate::wire::{
-    Clock, Draft, Epoch, GroupBody, InvalidName, Oversize, Seq, encode_group, group_len,
-};
+use crate::wire::{Clock, Draft, Epoch, GroupBody, InvalidName, Oversize, Seq, group_len};
 
 /// A named sequence of ops, numbered from 1, with one writer.
 ///
@@ -117,7 +115,7 @@ impl Producer {
     ) -> Result<Seq, AppendError> {
         self.store(Kind::Plain, max_len, self.timeout, |body| match encode(body) {
             Ok(len) if len <= max_len => Ok((len, 1)),
-            Ok(_) => Err(overrun("the encoder claims more bytes than it was given")),
+            Ok(_) => Err(overrun()),
             Err(error) => Err(AppendError::Encode(error)),
         })
     }
@@ -147,9 +145,7 @@ impl Producer {
         timeout: Option<Duration>,
     ) -> Result<Seq, AppendError> {
         let len = group_len(ops.clone(), self.writer.max_body())?;
-        self.store(Kind::Group, len, timeout, |body| {
-            encode_group(ops, body).ok_or_else(|| overrun("the group grew after it was measured"))
-        })
+        self.store(Kind::Group, len, timeout, |body| fill_group(ops, body))
     }
 
     #[inline(always)]
@@ -327,8 +323,8 @@ impl Producer {
 }
 
 #[cold]
-fn overrun(what: &'static str) -> AppendError {
-    AppendError::Encode(io::Error::other(what))
+fn overrun() -> AppendError {
+    AppendError::Encode(io::Error::other("the encoder claims more bytes than it was given"))
 }
 
 impl fmt::Debug for Producer {

@@ -23,6 +23,7 @@ mod output;
 mod peer;
 mod publisher;
 mod replica;
+mod roster;
 mod router;
 mod subscriber;
 #[cfg(test)]

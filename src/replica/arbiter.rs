@@ -6,6 +6,10 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use crate::base::fault::Fault;
+use crate::wire::SetRecord;
+
+/// How often a change is tried, where others keep changing the record first.
+pub(super) const MAX_ATTEMPTS: usize = 100;
 
 /// Keeps one small record for each replica set, and changes it only by compare-and-set.
 ///
@@ -44,6 +48,14 @@ impl Arbiter for Box<dyn Arbiter> {
     ) -> Result<bool, Fault> {
         (**self).compare_and_set(set, expected, new)
     }
+}
+
+pub(super) fn read_record(
+    arbiter: &mut dyn Arbiter,
+    set: &str,
+) -> Result<Option<SetRecord>, Fault> {
+    let found = arbiter.read(set)?.map(|bytes| SetRecord::decode(&bytes));
+    Ok(found.transpose().map_err(|fault| format!("its record of the set {fault}"))?)
 }
 
 /// An arbiter for members that share one process, as in a test. Its clones share their records.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::arbiter::Arbiter;
+use super::arbiter::{Arbiter, read_record};
 use super::shared::{Shared, SharedRef};
 use crate::base::fault::{Failure, Fault, guarded};
 use crate::base::job::{Job, Step};
@@ -24,8 +24,7 @@ impl ArbiterJob {
                 return Ok(Some(*new));
             }
         }
-        let found = self.arbiter.read(&self.producer)?.map(|bytes| SetRecord::decode(&bytes));
-        Ok(found.transpose().map_err(|fault| format!("its record of the set {fault}"))?)
+        read_record(&mut self.arbiter, &self.producer)
     }
 }
 

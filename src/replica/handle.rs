@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::arbiter::Arbiter;
+use super::arbiter::{Arbiter, MAX_ATTEMPTS};
 use super::leader::Leader;
 use super::set::SetError;
 use super::shared::{Shared, SharedRef};
@@ -91,10 +91,12 @@ impl Replica {
     /// If the arbiter fails, or has another set of this name.
     pub fn restore_record(&self, arbiter: &mut dyn Arbiter) -> Result<(), SetError> {
         let own = self.shared.log.stored_record();
-        loop {
+        if own.version == 0 {
+            return Err(SetError::Missing(self.name().into()));
+        }
+        for _ in 0..MAX_ATTEMPTS {
             let found = arbiter.read(self.name()).map_err(SetError::Arbiter)?;
             match found.as_deref().map(SetRecord::decode) {
-                _ if own.version == 0 => return Err(SetError::Missing(self.name().into())),
                 Some(Ok(found)) if found.id != own.id => {
                     let reason = "the arbiter has another set of this name: use another arbiter";
                     return Err(SetError::Refused(reason.into()));
@@ -107,6 +109,7 @@ impl Replica {
                 return Ok(());
             }
         }
+        Err(SetError::Contended)
     }
 
     /// Syncs the ring and takes the member off its node. It stays a member, and if it led, another takes over.

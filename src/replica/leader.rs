@@ -1,16 +1,16 @@
 //! Appending to a replica set, for as long as one term lasts.
 
+use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
-use std::{fmt, io};
 
 use super::shared::Shared;
 use crate::base::deadline::Deadline;
 use crate::error::WaitError;
-use crate::log::{AppendError, LogState, LogWriter, NotLeader};
+use crate::log::{AppendError, LogState, LogWriter, NotLeader, fill_group};
 use crate::produce::{DependencyTracker, DependsOn, Until, wait_on_log};
 use crate::wire::record::Kind;
-use crate::wire::{Draft, Fate, InvalidName, Seq, encode_group, group_len};
+use crate::wire::{Draft, Fate, InvalidName, Seq, group_len};
 
 /// How often a full ring is tried again, since not all that makes room wakes the writer.
 const RECHECK: Duration = Duration::from_millis(1);
@@ -85,8 +85,7 @@ impl Leader {
         self.store(|writer, clock| {
             let len = group_len(ops.clone(), writer.max_body())?;
             writer.append(Kind::Group, clock, len, Some(Duration::ZERO), |body| {
-                let grown = || io::Error::other("the group grew after it was measured");
-                encode_group(ops.clone(), body).ok_or_else(|| AppendError::Encode(grown()))
+                fill_group(ops.clone(), body)
             })
         })
     }

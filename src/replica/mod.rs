@@ -22,5 +22,6 @@ pub use leader::Leader;
 pub use set::{Set, SetError};
 pub(crate) use table::ReplicaTable;
 
+pub use crate::error::{Remedy, SetProblem};
 pub use crate::log::NotLeader;
 pub use crate::wire::Fate;

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::arbiter::Arbiter;
+use super::arbiter::{Arbiter, MAX_ATTEMPTS, read_record};
 use crate::base::fault::Fault;
 use crate::error::Error;
 use crate::proto::ReplicaStatus;
@@ -27,6 +27,9 @@ pub enum SetError {
     /// There is no record of the set.
     #[error("there is no replica set {0:?}: check its name and its arbiter, or start its members")]
     Missing(String),
+    /// Others changed the record before each of many attempts.
+    #[error("the set's record keeps changing: try again")]
+    Contended,
     /// The change cannot be made, for this reason.
     #[error("{0}")]
     Refused(String),
@@ -114,18 +117,15 @@ impl Set {
     }
 
     fn read(&mut self) -> Result<SetRecord, SetError> {
-        let bytes = self.arbiter.read(&self.producer).map_err(SetError::Arbiter)?;
-        let bytes = bytes.ok_or_else(|| SetError::Missing(self.producer.to_string()))?;
-        SetRecord::decode(&bytes)
-            .map_err(|fault| SetError::Arbiter(format!("its record of the set {fault}").into()))
+        let found = read_record(&mut self.arbiter, &self.producer).map_err(SetError::Arbiter)?;
+        found.ok_or_else(|| SetError::Missing(self.producer.to_string()))
     }
 
     fn change(
         &mut self,
         change: impl Fn(&mut SetRecord) -> Result<(), String>,
     ) -> Result<(), SetError> {
-        const ATTEMPTS: usize = 100;
-        for _ in 0..ATTEMPTS {
+        for _ in 0..MAX_ATTEMPTS {
             let old = self.read()?;
             let mut new = old.clone();
             change(&mut new).map_err(SetError::Refused)?;
@@ -140,7 +140,7 @@ impl Set {
                 return Ok(());
             }
         }
-        Err(SetError::Refused("its record keeps changing: try again".into()))
+        Err(SetError::Contended)
     }
 }
 

@@ -8,6 +8,7 @@ use crate::base::fault::Failure;
 use crate::base::job::{Job, Step};
 use crate::consume::{Consumer, ConsumerBuilder, ConsumerTable};
 use crate::error::Error;
+use crate::error::SetProblem;
 use crate::event::Event;
 
 /// How soon it tries again, while the consumer of the term before has yet to end.
@@ -50,8 +51,9 @@ impl WritersJob {
             }
             Err(error) => {
                 let producer = shared.log.log().producer().to_string();
-                let reason = format!("its writers' ops are not taken in: {error}");
-                shared.context.events().emit(Event::SetProblem { producer, reason });
+                let problem =
+                    SetProblem::new(format!("its writers' ops are not taken in: {error}"));
+                shared.context.events().emit(Event::SetProblem { producer, problem });
                 Step::Sleep(Some(now + FAILURE_PAUSE))
             }
         }

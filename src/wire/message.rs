@@ -226,6 +226,13 @@ pub(crate) struct Report {
 }
 fields!(Report { progress, credit, stall });
 
+impl Message {
+    /// A message between the members of the set that holds `producer`.
+    pub fn replica(producer: &Name, message: ReplicaMessage) -> Self {
+        Self::Replica { producer: producer.clone(), message }
+    }
+}
+
 impl Report {
     pub fn into_message(self, stream: u32) -> Message {
         let obstacle =

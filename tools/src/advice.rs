@@ -1,9 +1,11 @@
 //! The library says what is wrong, and which of its calls mends that. This adds which command does.
 
+use oncewire::replica::{Remedy, SetProblem};
 use oncewire::status::{ConsumerStatus, Obstacle, StallCause, Status};
 use oncewire::{
     AppendError, Cause, Error, Event, Halt, RefusalKind, RingError, Stopped, WaitError,
 };
+use oncewire_sqlite::DatabaseError;
 
 /// An error with its causes, and with the command that helps if one does.
 pub fn explain(error: &anyhow::Error) -> String {
@@ -27,11 +29,15 @@ pub fn explain_event(event: &Event) -> String {
         Event::Refused { producer, kind: RefusalKind::MaybeForgotten, .. } => {
             Some(reinstate(producer))
         }
-        Event::SetProblem { reason, .. } => for_set(reason),
+        Event::SetProblem { problem, .. } => for_set(problem),
         Event::Waiting { on_producer, .. } => Some(retire(on_producer)),
         _ => None,
     };
     append(event.to_string(), advice)
+}
+
+pub fn explain_database(error: &DatabaseError) -> String {
+    append(error.to_string(), error.needs_init().then(|| "`oncewire init`".into()))
 }
 
 pub fn explain_halt(halt: &Halt) -> String {
@@ -41,7 +47,7 @@ pub fn explain_halt(halt: &Halt) -> String {
 /// Adds to each stall the command that ends it.
 pub fn add_to_status(status: &mut Status) {
     for problem in status.replicas.iter_mut().flat_map(|set| &mut set.problems) {
-        *problem = append(problem.clone(), for_set(problem));
+        problem.detail = append(problem.to_string(), for_set(problem));
     }
     let held = status.producers.iter_mut().flat_map(|producer| &mut producer.consumers);
     let held = held.map(|consumer| (consumer, true));
@@ -125,14 +131,14 @@ fn for_stall(status: &ConsumerStatus, is_at_holder: bool) -> Option<String> {
     })
 }
 
-/// The command for the call that a replica set's problem names.
-fn for_set(problem: &str) -> Option<String> {
-    const COMMANDS: [(&str, &str); 3] = [
-        ("(Set::add_member)", "`oncewire members --add NAME=ADDR`"),
-        ("(Set::accept_loss)", "`oncewire members --accept-loss`"),
-        ("(Replica::restore_record)", "`oncewire replica --restore-record`"),
-    ];
-    COMMANDS.iter().find(|(call, _)| problem.ends_with(call)).map(|&(_, command)| command.into())
+fn for_set(problem: &SetProblem) -> Option<String> {
+    let command = match problem.remedy? {
+        Remedy::AddMember => "`oncewire members --add NAME=ADDR`",
+        Remedy::AcceptLoss => "`oncewire members --accept-loss`",
+        Remedy::RestoreRecord => "`oncewire replica --restore-record`",
+        _ => return None,
+    };
+    Some(command.into())
 }
 
 fn retire(producer: &str) -> String {

@@ -57,7 +57,7 @@ pub fn reach<T>(
 }
 
 pub fn failed(error: DatabaseError) -> anyhow::Error {
-    anyhow!(error.to_string())
+    anyhow!(crate::advice::explain_database(&error))
 }
 
 impl Database {

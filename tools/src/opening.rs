@@ -1,4 +1,4 @@
-//! How `send` opens its producer: the release mode, damage, and taking back a lost tail.
+//! How a command opens a producer's ring: its size, the release mode, damage, and taking back a lost tail.
 
 use std::time::{Duration, Instant};
 
@@ -132,12 +132,7 @@ fn keep_standbys(ring: &Ring, args: &mut Send, console: &Console) {
 }
 
 fn set_up(mut ring: Ring, args: &Send, console: &Console) -> anyhow::Result<Ring> {
-    if args.ring_size.is_some_and(|size| size != ring.capacity()) {
-        console.say(format_args!(
-            "the ring keeps the {} bytes that it was made with",
-            ring.capacity()
-        ));
-    }
+    note_kept_size(&ring, args.ring_size, console);
     args.consumers
         .expected()
         .iter()
@@ -149,14 +144,26 @@ fn set_up(mut ring: Ring, args: &Send, console: &Console) -> anyhow::Result<Ring
         Release::Eager => oncewire::Release::Eager,
         Release::Replicated => oncewire::Release::Replicated(&standbys),
     })?;
-    for consumer in
-        args.consumers.forgotten().iter().filter(|consumer| !ring.forget_consumer(consumer))
-    {
+    forget(&mut ring, &args.consumers.forgotten(), console);
+    Ok(ring)
+}
+
+/// Says so if a ring that exists has another size than was asked for.
+pub fn note_kept_size(ring: &Ring, asked: Option<u64>, console: &Console) {
+    if asked.is_some_and(|size| size != ring.capacity()) {
+        console.say(format_args!(
+            "the ring keeps the {} bytes that it was made with: `oncewire resize` changes that",
+            ring.capacity()
+        ));
+    }
+}
+
+pub fn forget(ring: &mut Ring, consumers: &[String], console: &Console) {
+    for consumer in consumers.iter().filter(|consumer| !ring.forget_consumer(consumer)) {
         console.say(format_args!(
             "consumer {consumer:?} is not registered, so there is nothing to forget"
         ));
     }
-    Ok(ring)
 }
 
 fn show_events(node: &Node, console: &Console, at_most: Duration, is_done: impl Fn() -> bool) {

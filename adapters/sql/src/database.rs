@@ -7,6 +7,8 @@ use std::time::Duration;
 use oncewire::source::Opened;
 use oncewire::{Fault, Group};
 
+use crate::error::NeedsInit;
+
 /// The only version of the tables that this release knows.
 pub const SCHEMA_VERSION: i64 = 1;
 /// The latest revision of that version. A revision only adds to the tables, so older nodes can use them.
@@ -194,7 +196,7 @@ pub fn check_version(found: Option<i64>, place: &str) -> Result<(), Fault> {
     match found {
         Some(SCHEMA_VERSION) => Ok(()),
         Some(version) => Err(format!("the tables in {place} have version {version}, and this oncewire reads version {SCHEMA_VERSION}: upgrade it").into()),
-        None => Err(format!("{place} has no oncewire tables: make them with `oncewire init`, or the adapter's `init`").into()),
+        None => Err(NeedsInit(format!("{place} has no oncewire tables: make them with the adapter's `init`")).into()),
     }
 }
 

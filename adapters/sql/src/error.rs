@@ -14,6 +14,11 @@ impl DatabaseError {
     pub fn is_unreachable(&self) -> bool {
         self.0.is::<Unreachable>()
     }
+
+    /// Whether the database or oncewire's tables are missing, so that the adapter's `init` would help.
+    pub fn needs_init(&self) -> bool {
+        self.0.is::<NeedsInit>()
+    }
 }
 
 /// The fault with which an adapter says that its server cannot be reached now.
@@ -21,6 +26,12 @@ impl DatabaseError {
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct Unreachable(pub String);
+
+/// The fault with which an adapter says that its `init` has not been run.
+#[doc(hidden)]
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct NeedsInit(pub String);
 
 /// Marks a fault as no op's doing.
 #[doc(hidden)]

@@ -18,7 +18,7 @@ mod positions;
 mod session;
 mod sink;
 
-pub use error::{DatabaseError, Unreachable, causes, transient};
+pub use error::{DatabaseError, NeedsInit, Unreachable, causes, transient};
 pub use external::Processor;
 pub use group::TableGroup;
 pub use outbox::Outbox;

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use oncewire::Fault;
 use oncewire_sql::database::{Mode, Role, check_version};
-use oncewire_sql::{causes, transient};
+use oncewire_sql::{NeedsInit, causes, transient};
 use rusqlite::{Connection, ErrorCode, OpenFlags, Transaction, TransactionBehavior, ffi};
 
 use crate::files::{Identity, beside, identity};
@@ -66,10 +66,9 @@ impl Attached {
     pub(crate) fn open(path: &Path, role: Role) -> Result<Self, Fault> {
         let place = format!("{path:?}");
         if !path.exists() {
-            return Err(format!(
-                "there is no database at {place}: check the path, or make one with `oncewire init`"
-            )
-            .into());
+            let reason =
+                format!("there is no database at {place}: check the path, or make one with `init`");
+            return Err(NeedsInit(reason).into());
         }
         let failed = |fault: Fault| format!("cannot open {place}: {fault}");
         let path = std::path::absolute(path)?;

@@ -29,10 +29,21 @@ END;
 ALTER TABLE oncewire_producers ADD has_headers INTEGER NOT NULL DEFAULT 0;
 ALTER TABLE oncewire_producers ADD writes INTEGER NOT NULL DEFAULT 0;
 
-CREATE TRIGGER oncewire_note_headers AFTER DELETE ON oncewire_outbox
-WHEN coalesce(OLD.headers, OLD.priority, OLD.delay_ms) IS NOT NULL
+-- Such a row is noted as it comes. Any trigger on DELETE would double the cost of deleting a row.
+CREATE TRIGGER oncewire_note_headers AFTER INSERT ON oncewire_outbox
+WHEN coalesce(NEW.headers, NEW.priority, NEW.delay_ms) IS NOT NULL
 BEGIN
-    UPDATE oncewire_producers SET has_headers = 1 WHERE producer = OLD.producer AND NOT has_headers;
+    INSERT INTO oncewire_producers (producer, head, state) SELECT NEW.producer, 0, x''
+    WHERE NOT EXISTS (SELECT 1 FROM oncewire_producers WHERE producer = NEW.producer);
+    UPDATE oncewire_producers SET has_headers = 1 WHERE producer = NEW.producer AND NOT has_headers;
+END;
+
+CREATE TRIGGER oncewire_note_updated_headers AFTER UPDATE ON oncewire_outbox
+WHEN coalesce(NEW.headers, NEW.priority, NEW.delay_ms) IS NOT NULL
+BEGIN
+    INSERT INTO oncewire_producers (producer, head, state) SELECT NEW.producer, 0, x''
+    WHERE NOT EXISTS (SELECT 1 FROM oncewire_producers WHERE producer = NEW.producer);
+    UPDATE oncewire_producers SET has_headers = 1 WHERE producer = NEW.producer AND NOT has_headers;
 END;
 
 CREATE TRIGGER oncewire_refuse_old_node BEFORE UPDATE OF head, state ON oncewire_producers

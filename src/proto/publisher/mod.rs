@@ -3,12 +3,10 @@
 mod admission;
 mod filtering;
 mod publication;
-mod roster;
 mod slot_index;
 mod table;
 mod window;
 
 pub(super) use admission::PeerTrust;
-pub(crate) use roster::RosterSender;
 pub(crate) use table::LogId;
 pub(super) use table::Publisher;

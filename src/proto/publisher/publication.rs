@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use super::admission::{Admitted, PeerTrust, Request};
 use super::filtering::FilteredBatch;
-use super::roster::RosterSender;
 use super::slot_index::{self, SlotIndex};
 use super::window::SendWindow;
 use crate::error::LinkError;
 use crate::log::{Cursor, Fetch, Log, LogReader, Role, SnapshotReader, Unservable};
 use crate::proto::connection::{Connection, Payload};
+use crate::proto::roster::RosterSender;
 use crate::wire::record::{self, Kind, put_skip};
 use crate::wire::{
     Asked, Cause, Clock, Ending, Epoch, Field, MAX_BATCH, Message, Name, Position, RefusalKind,

@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::port::{ArbiterCall, ArbiterReply, ReplicaPort};
+use crate::error::{Remedy, SetProblem};
 use crate::wire::SetRecord;
 
 /// How often the record is read, for the changes that operators make to it.
@@ -14,7 +15,7 @@ pub(super) struct ArbiterClient {
     call: Option<Call>,
     read_at: Instant,
     /// Why the last call failed.
-    failure: Option<String>,
+    failure: Option<SetProblem>,
     has_answered: bool,
 }
 
@@ -34,9 +35,13 @@ impl ArbiterClient {
         self.has_answered
     }
 
-    pub fn problem(&self, now: Instant) -> Option<&str> {
-        let is_slow = self.call.as_ref().is_some_and(|call| now >= call.began + LONG_CALL);
-        self.failure.as_deref().or(is_slow.then_some("it does not answer"))
+    pub fn is_usable(&self, now: Instant) -> bool {
+        self.failure.is_none() && self.call.as_ref().is_none_or(|call| now < call.began + LONG_CALL)
+    }
+
+    pub fn problem(&self, now: Instant) -> Option<SetProblem> {
+        let slow = || SetProblem::new(unusable("it does not answer"));
+        (!self.is_usable(now)).then(|| self.failure.clone().unwrap_or_else(slow))
     }
 
     /// Whether a change that is proposed now would be sent.
@@ -65,6 +70,7 @@ impl ArbiterClient {
     pub fn handle_reply(&mut self, reply: ArbiterReply, now: Instant) -> Option<SetRecord> {
         let known = self.call.take()?.known;
         self.read_at = now + READ_GAP;
+        let reply = reply.map_err(|failure| SetProblem::new(unusable(&failure)));
         let verdict = reply.and_then(|found| {
             let fault = match &found {
                 _ if known.version == 0 => return Ok(found),
@@ -73,12 +79,17 @@ impl ArbiterClient {
                 Some(found) if !found.follows(&known) => "its record of the set is older than this member's",
                 Some(_) => return Ok(found),
             };
-            Err(format!(
+            let reason = format!(
                 "{fault}. Check its address. If it has been restored or replaced, have the member that led \
                 last give it the record again (Replica::restore_record)"
-            ))
+            );
+            Err(SetProblem::with_remedy(unusable(&reason), Remedy::RestoreRecord))
         });
         self.failure = verdict.as_ref().err().cloned();
         verdict.ok().flatten().inspect(|_| self.has_answered = true)
     }
+}
+
+fn unusable(reason: &str) -> String {
+    format!("no takeover is possible, as its arbiter cannot be used: {reason}")
 }

@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
+use crate::error::{Remedy, SetProblem};
 use crate::wire::{Answer, Name, SetRecord};
 
 /// By the names of the members that gave them.
@@ -47,20 +48,21 @@ pub(super) fn favourite(record: &SetRecord, answers: &Answers) -> Option<Name> {
 }
 
 /// Why the members that gave these answers cannot take over, if they cannot.
-pub(super) fn explain_wait(record: &SetRecord, answers: &Answers) -> Option<String> {
+pub(super) fn explain_wait(record: &SetRecord, answers: &Answers) -> Option<SetProblem> {
     let absent = record.members.iter().map(|member| &member.name);
     let absent = Vec::from_iter(absent.filter(|member| !answers.contains_key(*member)));
     if answers.len() <= usize::from(starting_acks(record)) {
-        return Some(format!(
+        return Some(SetProblem::new(format!(
             "this member has no leader, and hears from too few others to take over: bring back or reconnect {absent:?}"
-        ));
+        )));
     }
     let in_doubt = answers.iter().filter(|(_, answer)| !answer.is_intact);
     let in_doubt = Vec::from_iter(in_doubt.map(|(member, _)| member));
     (!is_quorum(record, answers)).then(|| {
-        format!(
+        let detail = format!(
             "it has no leader, and released ops may be missing: {in_doubt:?} may have lost some, and {absent:?} do not \
             answer. Bring those back, or accept the best history that is left (Set::accept_loss)"
-        )
+        );
+        SetProblem::with_remedy(detail, Remedy::AcceptLoss)
     })
 }

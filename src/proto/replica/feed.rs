@@ -7,7 +7,7 @@ use crate::error::LinkError;
 use crate::log::{FeedEnded, FeedReader, Log};
 use crate::proto::batch::charge;
 use crate::proto::connection::{Connection, Payload};
-use crate::proto::publisher::RosterSender;
+use crate::proto::roster::RosterSender;
 use crate::wire::{Ack, Mark, Message, Name, Position, ReplicaMessage};
 
 /// The most buffers, in bytes, that batches which are not acknowledged take at the other end.
@@ -108,10 +108,9 @@ impl Feed {
     /// The message that tells `mark`, unless that has been told.
     pub fn poll_mark(&mut self, log: &Log, mark: Mark) -> Option<Message> {
         let mark = Mark { goal: self.told.goal, ..mark };
-        (std::mem::replace(&mut self.told, mark) != mark).then(|| Message::Replica {
-            producer: log.producer().clone(),
-            message: ReplicaMessage::Mark { stream: self.stream, mark },
-        })
+        let message = ReplicaMessage::Mark { stream: self.stream, mark };
+        (std::mem::replace(&mut self.told, mark) != mark)
+            .then(|| Message::replica(log.producer(), message))
     }
 
     /// The messages that have the other member keep ops for this one's consumers.

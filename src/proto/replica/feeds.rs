@@ -26,10 +26,6 @@ impl Feeds {
         Self { log, by_link: BTreeMap::new(), mark: Mark::default() }
     }
 
-    fn wrap(&self, message: ReplicaMessage) -> Message {
-        Message::Replica { producer: self.log.producer().clone(), message }
-    }
-
     /// Answers a fetch, and begins a feed unless the two histories have diverged.
     pub fn open(
         &mut self,
@@ -44,8 +40,13 @@ impl Feeds {
         self.end(|other| *other == member, connections);
         let reader = match FeedReader::open(&self.log, after) {
             FeedStart::Diverged(last) => {
-                return connections
-                    .send(link, &self.wrap(ReplicaMessage::Diverged { stream, last }));
+                return connections.send(
+                    link,
+                    &Message::replica(
+                        self.log.producer(),
+                        ReplicaMessage::Diverged { stream, last },
+                    ),
+                );
             }
             FeedStart::Found(reader) => reader,
             FeedStart::Tail(reader, clock) => {
@@ -54,7 +55,10 @@ impl Feeds {
                 let Some(connection) = connections.get_mut(link) else { return };
                 // A member that asks again and again without reading would fill the memory.
                 if connection.encoder.holds_bulk() {
-                    return connections.send(link, &self.wrap(ReplicaMessage::End { stream }));
+                    return connections.send(
+                        link,
+                        &Message::replica(self.log.producer(), ReplicaMessage::End { stream }),
+                    );
                 }
                 connection.encoder.replicated_batch(
                     stream,
@@ -67,7 +71,10 @@ impl Feeds {
         };
         let mark = Mark { released: log.released(), goal: log.head(), round: self.mark.round };
         self.mark.released = mark.released;
-        connections.send(link, &self.wrap(ReplicaMessage::Mark { stream, mark }));
+        connections.send(
+            link,
+            &Message::replica(self.log.producer(), ReplicaMessage::Mark { stream, mark }),
+        );
         self.by_link.insert(link, Feed::new(member, stream, reader, mark, now));
         self.send_rosters(connections);
     }
@@ -85,7 +92,10 @@ impl Feeds {
         for (link, feed) in
             Vec::from_iter(self.by_link.extract_if(.., |_, feed| is_ended(&feed.member)))
         {
-            connections.send(link, &self.wrap(ReplicaMessage::End { stream: feed.stream }));
+            connections.send(
+                link,
+                &Message::replica(self.log.producer(), ReplicaMessage::End { stream: feed.stream }),
+            );
         }
     }
 
@@ -143,7 +153,9 @@ impl Feeds {
         let Some(feed) = self.by_link.get_mut(&link) else { return 0 };
         let stream = feed.stream;
         feed.take_turn(&self.log, self.mark, connection).unwrap_or_else(|FeedEnded| {
-            connection.encoder.control(&self.wrap(ReplicaMessage::End { stream }));
+            connection
+                .encoder
+                .control(&Message::replica(self.log.producer(), ReplicaMessage::End { stream }));
             self.by_link.remove(&link);
             0
         })

@@ -4,10 +4,11 @@ use std::collections::VecDeque;
 
 use super::feed::WINDOW;
 use crate::base::buffer::Chunk;
-use crate::error::LinkError;
-use crate::log::{AppendError, CutProgress, MAX_CONSUMERS, MemberLog, Standing};
+use crate::error::{LinkError, SetProblem};
+use crate::log::{AppendError, CutProgress, MemberLog, Standing};
 use crate::proto::batch::CheckedBatch;
 use crate::proto::peer::StreamId;
+use crate::proto::roster;
 use crate::wire::record::{Kind, Records};
 use crate::wire::{Ack, Clock, FrameHeader, MAX_CLOCK, Mark, Name, Position, Roster, RosterEntry};
 
@@ -67,13 +68,13 @@ impl Fetch {
     }
 
     /// Why it is blocked. A full ring is worth telling only once that `has_lasted`.
-    pub fn problem(&self, has_lasted: bool) -> Option<String> {
+    pub fn problem(&self, has_lasted: bool) -> Option<SetProblem> {
         let reason = match self.obstacle.as_ref()? {
             AppendError::Full if !has_lasted => return None,
             AppendError::Full => "its ring is full. Run or forget the consumers that pin it, or make it as large as the leader's".into(),
             error => error.to_string(),
         };
-        Some(format!("this member cannot copy the leader's ops: {reason}"))
+        Some(SetProblem::new(format!("this member cannot copy the leader's ops: {reason}")))
     }
 
     /// The consumers that have got further here than the leader knows, as they may have no link with it.
@@ -136,15 +137,7 @@ impl Fetch {
         is_last: bool,
         log: &MemberLog,
     ) -> Result<(), LinkError> {
-        for (consumer, entry) in changes {
-            match entry {
-                Some(entry) => self.roster.insert(consumer, entry),
-                None => self.roster.remove(&consumer),
-            };
-        }
-        if self.roster.len() > MAX_CONSUMERS {
-            return Err(LinkError::Violation("its roster has too many consumers"));
-        }
+        roster::apply_changes(&mut self.roster, changes)?;
         if is_last {
             log.log().inherit(&self.roster);
         }

@@ -7,6 +7,7 @@ use super::election::starting_acks;
 use super::feeds::Feeds;
 use super::port::Handover;
 use super::view::View;
+use crate::error::SetProblem;
 use crate::log::{MemberLog, Standing};
 use crate::wire::{Ack, Name, Opening, Position, Quorum, SetRecord};
 
@@ -58,14 +59,14 @@ impl Leadership {
     }
 
     /// Why ops wait, if too few standbys keep up.
-    pub fn explain_wait(&self, view: &View, feeds: &Feeds, now: Instant) -> Option<String> {
+    pub fn explain_wait(&self, view: &View, feeds: &Feeds, now: Instant) -> Option<SetProblem> {
         let Quorum { standbys, acks } = &view.record.quorum;
         let is_short = standbys.intersection(&feeds.in_sync()).count() < usize::from(*acks);
         (is_short && view.is_overdue(now) && !self.is_starting()).then(|| {
-            format!(
+            SetProblem::new(format!(
                 "nothing is released, as that needs {acks} of the standbys {standbys:?} to keep up: bring \
                 them back, or see what their status says"
-            )
+            ))
         })
     }
 
@@ -133,7 +134,7 @@ impl Leadership {
             self.phase = Phase::Active(now);
         }
         self.intended = wanted_quorum(record, &in_sync)
-            .filter(|wanted| view.arbiter.problem(now).is_none() && *wanted != record.quorum);
+            .filter(|wanted| view.arbiter.is_usable(now) && *wanted != record.quorum);
         self.release(record, feeds, log);
         match self.hand_over(view, feeds, &in_sync, handover, now) {
             Some(successor) => Decision::StepDownFor(successor),
@@ -186,8 +187,7 @@ impl Leadership {
     ) -> Option<Name> {
         let View { ref record, ref log, timeout, .. } = *view;
         // With no arbiter the successor could not take over.
-        if matches!(self.phase, Phase::Active(from) if now >= from && view.arbiter.problem(now).is_none())
-        {
+        if matches!(self.phase, Phase::Active(from) if now >= from && view.arbiter.is_usable(now)) {
             let named = record.successor.clone().map(Handover::To);
             let own = (!record.is_staying(&view.name)).then_some(&Handover::ToAny);
             let wanted = handover.or(named.as_ref()).or(own)?;

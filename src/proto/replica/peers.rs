@@ -91,8 +91,7 @@ impl Peers {
                     && told.insert(link)
                 {
                     let message = ReplicaMessage::State { state: Box::new(state.clone()) };
-                    connections
-                        .send(link, &Message::Replica { producer: producer.clone(), message });
+                    connections.send(link, &Message::replica(producer, message));
                 }
             }
         }

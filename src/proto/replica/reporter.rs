@@ -2,13 +2,14 @@
 
 use std::collections::VecDeque;
 
+use crate::error::SetProblem;
 use crate::event::Event;
 use crate::wire::{Name, SetRecord};
 
 pub(super) struct Reporter {
     producer: String,
     /// Those that have been told, and still stand.
-    problems: Vec<String>,
+    problems: Vec<SetProblem>,
 }
 
 impl Reporter {
@@ -19,12 +20,12 @@ impl Reporter {
     pub fn note_record(&self, old: &SetRecord, new: &SetRecord, events: &mut VecDeque<Event>) {
         let producer = self.producer.clone();
         if old.version == 0 && !old.members.is_empty() && settings(old) != settings(new) {
-            let reason = format!(
+            let problem = SetProblem::new(format!(
                 "the set has {}, which counts, though this member was given {}",
                 settings(new),
                 settings(old)
-            );
-            events.push_back(Event::SetProblem { producer: producer.clone(), reason });
+            ));
+            events.push_back(Event::SetProblem { producer: producer.clone(), problem });
         }
         if let Some(leader) =
             new.active_leader().filter(|_| (old.term, old.is_active) != (new.term, true))
@@ -37,11 +38,11 @@ impl Reporter {
         }
     }
 
-    pub fn note_problems(&mut self, problems: &[String], events: &mut VecDeque<Event>) {
-        for reason in problems.iter().filter(|problem| !self.problems.contains(problem)) {
+    pub fn note_problems(&mut self, problems: &[SetProblem], events: &mut VecDeque<Event>) {
+        for problem in problems.iter().filter(|problem| !self.problems.contains(problem)) {
             events.push_back(Event::SetProblem {
                 producer: self.producer.clone(),
-                reason: reason.clone(),
+                problem: problem.clone(),
             });
         }
         problems.clone_into(&mut self.problems);

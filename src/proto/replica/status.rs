@@ -1,5 +1,6 @@
 //! A replica set as one of its members sees it.
 
+use crate::error::{Remedy, SetProblem};
 use crate::wire::{Name, SetRecord};
 
 /// A replica set as one of its members sees it. It is renewed at least four times a second.
@@ -24,7 +25,7 @@ pub struct ReplicaStatus {
     /// Whether the set would go on by itself if it lost any one member now.
     pub survives_loss: bool,
     /// What is wrong, each with its way out.
-    pub problems: Vec<String>,
+    pub problems: Vec<SetProblem>,
 }
 
 /// One member of a replica set.
@@ -72,15 +73,16 @@ impl ReplicaStatus {
 }
 
 /// Why a member cannot take part under this record, if it cannot.
-pub(super) fn misfit(record: &SetRecord, name: &Name, counts_synced: bool) -> Option<String> {
+pub(super) fn misfit(record: &SetRecord, name: &Name, counts_synced: bool) -> Option<SetProblem> {
     if record.member(name).is_none() {
         let members = Vec::from_iter(record.members.iter().map(|member| &member.name));
-        return Some(format!(
+        let detail = format!(
             "node {name:?} is not among its members {members:?}: stop it if it has been removed, or else correct its name or add it (Set::add_member)"
-        ));
+        );
+        return Some(SetProblem::with_remedy(detail, Remedy::AddMember));
     }
     (record.counts_synced != counts_synced).then(|| {
         let [set, own] = if record.counts_synced { ["only synced copies", "unsynced ones"] } else { ["unsynced copies", "only synced ones"] };
-        format!("the set counts {set}, but this member was told to count {own}: set it up as the others are")
+        SetProblem::new(format!("the set counts {set}, but this member was told to count {own}: set it up as the others are"))
     })
 }

@@ -7,6 +7,7 @@ use super::arbiter::ArbiterClient;
 use super::election::{self, Answers};
 use super::peers::{LeaderSign, Peers};
 use super::status::{ReplicaStatus, misfit};
+use crate::error::SetProblem;
 use crate::log::{MemberLog, Standing};
 use crate::proto::connection::Connections;
 use crate::proto::peer::ConnectionId;
@@ -37,7 +38,7 @@ impl View {
 
     /// Sends a message about this set.
     pub fn send(&self, link: ConnectionId, message: ReplicaMessage, connections: &mut Connections) {
-        connections.send(link, &Message::Replica { producer: self.producer().clone(), message });
+        connections.send(link, &Message::replica(self.producer(), message));
     }
 
     pub fn state(&self, stance: Stance) -> MemberState {
@@ -140,13 +141,12 @@ impl View {
     }
 
     /// Why a member has had no leader for a whole timeout, if it has not.
-    pub fn explain_wait(&self, now: Instant) -> Option<String> {
+    pub fn explain_wait(&self, now: Instant) -> Option<SetProblem> {
         self.lost_at.filter(|&time| now >= time + self.timeout)?;
         if self.record.members.is_empty() {
-            return Some(
-                "its arbiter has given no record of it: check its name, or name its first members"
-                    .into(),
-            );
+            return Some(SetProblem::new(
+                "its arbiter has given no record of it: check its name, or name its first members",
+            ));
         }
         election::explain_wait(&self.record, &self.answers(now)?)
     }
@@ -161,11 +161,9 @@ impl View {
         }
         let odd = self.peers.with_other_writers(self.writers);
         status.problems.extend((!odd.is_empty()).then(|| {
-            format!("{odd:?} would take in other writers than this member does: give each member the same patterns")
+            SetProblem::new(format!("{odd:?} would take in other writers than this member does: give each member the same patterns"))
         }));
-        status.problems.extend(self.arbiter.problem(now).map(|problem| {
-            format!("no takeover is possible, as its arbiter cannot be used: {problem}")
-        }));
+        status.problems.extend(self.arbiter.problem(now));
         for (shown, member) in status.members.iter_mut().zip(&self.record.members) {
             shown.is_linked = member.name == self.name || self.peers.is_linked(&member.name);
         }

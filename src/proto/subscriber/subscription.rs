@@ -2,9 +2,9 @@
 
 use crate::base::buffer::Chunk;
 use crate::error::LinkError;
-use crate::log::MAX_CONSUMERS;
 use crate::proto::batch::CheckedBatch;
 use crate::proto::peer::StreamId;
+use crate::proto::roster;
 use crate::wire::{FrameHeader, Name, Position, Progress, Report, Roster, RosterEntry, Stall};
 
 pub(in crate::proto) struct Subscription {
@@ -77,15 +77,7 @@ impl Subscription {
         &mut self,
         changes: Vec<(Name, Option<RosterEntry>)>,
     ) -> Result<&Roster, LinkError> {
-        for (consumer, entry) in changes {
-            match entry {
-                Some(entry) => self.roster.insert(consumer, entry),
-                None => self.roster.remove(&consumer),
-            };
-        }
-        if self.roster.len() > MAX_CONSUMERS {
-            return Err(LinkError::Violation("its roster has too many consumers"));
-        }
+        roster::apply_changes(&mut self.roster, changes)?;
         Ok(&self.roster)
     }
 

@@ -1,6 +1,6 @@
 //! An arbiter that fails, loses its replies, and carries out a change long after it was asked to.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -13,6 +13,8 @@ use crate::wire::{Quorum, SetRecord};
 pub struct Store {
     record: Option<Vec<u8>>,
     decoded: Option<SetRecord>,
+    /// For each term, the last record from before its leader was active.
+    claims: BTreeMap<u32, SetRecord>,
     /// The changes that are on their way, each as what it expects and what it stores.
     delayed: Vec<(Option<Vec<u8>>, Vec<u8>)>,
     pub rng: fastrand::Rng,
@@ -32,11 +34,18 @@ impl Store {
         self.decoded.as_ref().map(|record| &record.quorum)
     }
 
+    pub fn claim(&self, term: u32) -> Option<&SetRecord> {
+        self.claims.get(&term)
+    }
+
     fn swap(&mut self, expected: Option<&[u8]>, new: &[u8]) -> bool {
         let is_expected = self.record.as_deref() == expected;
         if is_expected {
             self.record = Some(new.into());
-            self.decoded = Some(SetRecord::decode(new).unwrap());
+            let record = self.decoded.insert(SetRecord::decode(new).unwrap());
+            if !record.is_active {
+                self.claims.insert(record.term, record.clone());
+            }
         }
         is_expected
     }

@@ -7,6 +7,7 @@ mod application;
 mod arbiter;
 mod checker;
 mod copies;
+mod fences;
 mod plan;
 
 use std::collections::BTreeSet;
@@ -19,10 +20,12 @@ use self::application::{Appended, Application};
 use self::arbiter::{SimArbiter, Store};
 use self::checker::{CheckedSink, Checker, WRITER_IDS, payload};
 use self::copies::Copies;
+use self::fences::Fences;
 use self::plan::Plan;
 use super::cluster::{Cluster, Coverage};
 use super::process::Process;
 use crate::context::Storage;
+use crate::error::Remedy;
 use crate::log::Standing;
 use crate::log::tests::Volume;
 use crate::replica::Set;
@@ -56,6 +59,7 @@ struct World {
     arbiter: Arc<Mutex<Store>>,
     checker: Arc<Mutex<Checker>>,
     copies: Copies,
+    fences: Fences,
     applications: Vec<Option<Application>>,
     /// The ops whose fate no member has been asked for, or none has known.
     undecided: Vec<Appended>,
@@ -77,6 +81,7 @@ pub fn run(seed: u64) -> Coverage {
         arbiter: Arc::new(Mutex::new(store)),
         checker: Arc::default(),
         copies: Copies::default(),
+        fences: Fences::default(),
         applications: (0..=plan.members).map(|_| None).collect(),
         undecided: Vec::new(),
         in_doubt: (0..=plan.members).collect(),
@@ -340,6 +345,7 @@ impl World {
     /// Takes what a node has to tell.
     fn attend(&mut self, node: usize) {
         self.copies.check(&self.applications, &self.arbiter.lock());
+        self.fences.check(&self.applications, &self.arbiter.lock());
         if let Some(Some(application)) = self.applications.get_mut(node) {
             let (checker, coverage) = (&mut *self.checker.lock(), &mut self.cluster.coverage);
             application.listen(checker, coverage);
@@ -410,7 +416,8 @@ impl World {
         let is_stuck = |application: &Application| {
             let problems = application.replica.status().problems;
             problems.iter().any(|problem| {
-                problem.contains("may be missing") && problem.contains("and [] do not")
+                problem.remedy == Some(Remedy::AcceptLoss)
+                    && problem.detail.contains("and [] do not")
             })
         };
         if self.applications.iter().flatten().any(is_stuck) {

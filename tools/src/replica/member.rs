@@ -10,7 +10,7 @@ use oncewire::{Event, Node, Ring};
 use super::arbiter::{self, IfMissing};
 use crate::args::{self, Usage};
 use crate::console::{Console, say};
-use crate::opening::DEFAULT_RING_SIZE;
+use crate::opening::{self, DEFAULT_RING_SIZE};
 use crate::service::Service;
 use crate::signals::TICK;
 
@@ -21,7 +21,7 @@ pub fn run(args: &args::Replica) -> anyhow::Result<()> {
     check_args(args)?;
     let console = Console::new(args.linking.verbose);
     let node = args.linking.node("replica", &args.set.producer, &console)?;
-    let member = Member::start(&node, args)?;
+    let member = Member::start(&node, args, &console)?;
 
     let mut service = Service::ready();
     while service.goes_on() {
@@ -73,22 +73,13 @@ pub struct Member {
 }
 
 impl Member {
-    pub fn start(node: &Node, args: &args::Replica) -> anyhow::Result<Self> {
-        check_args(args)?;
+    /// The arguments must have been [checked](check_args).
+    pub fn start(node: &Node, args: &args::Replica, console: &Console) -> anyhow::Result<Self> {
         let arbiter = arbiter::open(&args.set.arbiter, IfMissing::Make)?;
         let mut ring = Ring::open(&args.ring, args.ring_size.unwrap_or(DEFAULT_RING_SIZE))?;
-        ring.repairs().iter().for_each(say);
-        if args.ring_size.is_some_and(|size| size != ring.capacity()) {
-            say(format_args!(
-                "the ring keeps its {} bytes: `oncewire resize` changes that",
-                ring.capacity()
-            ));
-        }
-        for consumer in args.consumers.forgotten().iter().filter(|it| !ring.forget_consumer(it)) {
-            say(format_args!(
-                "consumer {consumer:?} is not registered, so there is nothing to forget"
-            ));
-        }
+        ring.repairs().iter().for_each(|repair| console.say(repair));
+        opening::note_kept_size(&ring, args.ring_size, console);
+        opening::forget(&mut ring, &args.consumers.forgotten(), console);
         let replica = builder(node, args, ring)?.arbiter(arbiter).join()?;
         if args.restore_record {
             replica.restore_record(&mut arbiter::open(&args.set.arbiter, IfMissing::Make)?)?;

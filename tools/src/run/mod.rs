@@ -12,7 +12,7 @@ use crate::config::{Config, RuleSource};
 use crate::console::{Console, say};
 use crate::database::MaxWait;
 use crate::recv::Receiver;
-use crate::replica::Member;
+use crate::replica::{self, Member};
 use crate::send::Reader;
 use crate::service::Service;
 use crate::signals::{self, TICK};
@@ -87,7 +87,9 @@ impl Parts {
     fn start(&mut self, node: &Node, config: Config, console: &Console) -> anyhow::Result<()> {
         // Members come first, so that a set knows the consumers here as a member's.
         for (place, args) in config.replicas {
-            self.members.push(Member::start(node, &args).context(place)?);
+            let member =
+                replica::check_args(&args).and_then(|()| Member::start(node, &args, console));
+            self.members.push(member.context(place)?);
         }
         // Producers follow consumers, so that every sink has been loaded before the first append.
         for (place, args) in config.consumers {

@@ -1,7 +1,8 @@
 //! Keeps a standby told of its origin's registrations, so that they carry over a promotion.
 
-use crate::log::Log;
-use crate::wire::{Message, Name, Roster};
+use crate::error::LinkError;
+use crate::log::{Log, MAX_CONSUMERS};
+use crate::wire::{Message, Name, Roster, RosterEntry};
 
 /// So many of the longest entries fit a control message.
 const PER_MESSAGE: usize = 128;
@@ -47,4 +48,21 @@ impl RosterSender {
             })
             .collect()
     }
+}
+
+/// Applies at the standby the changes that one message has brought.
+pub(super) fn apply_changes(
+    roster: &mut Roster,
+    changes: Vec<(Name, Option<RosterEntry>)>,
+) -> Result<(), LinkError> {
+    for (consumer, entry) in changes {
+        match entry {
+            Some(entry) => roster.insert(consumer, entry),
+            None => roster.remove(&consumer),
+        };
+    }
+    if roster.len() > MAX_CONSUMERS {
+        return Err(LinkError::Violation("its roster has too many consumers"));
+    }
+    Ok(())
 }
