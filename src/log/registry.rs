@@ -314,10 +314,16 @@ impl Registry {
 
     /// What every consumer that pins the ring has durably. Until one has come, that is nothing.
     pub fn freed(&self) -> Position {
+        self.freed_from(Position::START)
+    }
+
+    /// The same, as if the consumers below `floor` had been evicted.
+    pub(super) fn freed_from(&self, floor: Position) -> Position {
         let counted =
             self.consumers.values().filter(|known| known.retention != Retention::Observer);
+        let is_let_go = |known: &Registration| known.is_evicted || known.progress.durable < floor;
         counted
-            .map(|known| if known.is_evicted { Position::END } else { known.progress.durable })
+            .map(|known| if is_let_go(known) { Position::END } else { known.progress.durable })
             .min()
             .unwrap_or_default()
     }

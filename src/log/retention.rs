@@ -43,7 +43,7 @@ impl TailSearch {
     pub fn walk_and_evict(self, index: &Index, state: &mut LogState, standbys: &[Name]) -> Cursor {
         loop {
             let policy = state.retention;
-            let tail = self.walk(index, state.tail, policy, state.registry.freed());
+            let tail = self.walk(index, state.tail, policy, state.freed());
             if tail.offset >= state.wanted_tail || !may_evict(state) {
                 return tail;
             }

@@ -389,7 +389,18 @@ impl Log {
     /// Whether a consumer at `position` must wait, as it has got further elsewhere than this member
     /// knows to be released.
     pub fn is_short_of(&self, position: Position) -> bool {
-        self.role() == Role::Member && self.lock().replicated.position < position
+        self.role() == Role::Member
+            && self.lock().replicated.position < position
+            && !self.is_of_earlier_set(position)
+    }
+
+    /// Whether a position dates from before this member's set began. Its term says nothing then, as
+    /// each set counts its terms from 1.
+    pub fn is_of_earlier_set(&self, position: Position) -> bool {
+        self.role() == Role::Member && position != Position::START && {
+            let state = self.lock();
+            state.member().is_current && position.epoch.ordinal < state.birth.ordinal
+        }
     }
 
     /// Whether it is a member whose set may have gone far beyond the ops that it has.

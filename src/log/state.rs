@@ -60,6 +60,16 @@ impl LogState {
         self.tail.position.max(self.began)
     }
 
+    /// How far the consumers let the tail go.
+    ///
+    /// A consumer below the base pins the ring while it waits for a snapshot. That may need a leader, and
+    /// the takeover may need room here. So a full member that has no leader yet does not wait for it.
+    pub(super) fn freed(&self) -> Position {
+        let is_stale = self.member.as_ref().is_some_and(|member| !member.is_current);
+        let is_full = self.wanted_tail > self.tail.offset;
+        self.registry.freed_from(if is_stale && is_full { self.base() } else { Position::START })
+    }
+
     /// The first position that the log has in its latest epoch.
     pub fn latest(&self) -> Position {
         self.openings.last().map_or(self.base(), |opening| opening.start())

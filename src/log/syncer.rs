@@ -259,7 +259,7 @@ fn move_tail(log: &Log, state: &mut MutexGuard<'_, LogState>, is_syncing_anyway:
         now_us: coarse_wall_us(),
     };
     // The loop takes this lock too. So records that may have to come from the disk are first read without it.
-    let (policy, freed) = (state.retention, state.registry.freed());
+    let (policy, freed) = (state.retention, state.freed());
     let is_worthwhile = |new: Cursor| match new.offset - tail.offset {
         0 => false,
         gain => is_writer_blocked || is_syncing_anyway || gain >= capacity / 16,

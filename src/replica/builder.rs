@@ -168,7 +168,7 @@ impl ReplicaBuilder {
         }
         if record.member(&self.node.name).is_none() {
             return Err(Error::Setting(format!(
-                "node {:?} is not among the members that it was given: name it there too",
+                "node {:?} is not among the members that it was given: name it there too, or give none if the set exists",
                 self.node.name
             )));
         }

@@ -82,7 +82,8 @@ impl Replica {
         outcome
     }
 
-    /// Gives the arbiter this member's record of the set, if it has an older one or none.
+    /// Gives the arbiter this member's record of the set, if it has an older one, none, or that of a new
+    /// set which has never had a leader.
     ///
     /// This is for an arbiter that has been restored from a backup, or replaced. Call it on the member that
     /// led last. If another has seen a later record, that one goes on refusing the arbiter.
@@ -97,7 +98,7 @@ impl Replica {
         for _ in 0..MAX_ATTEMPTS {
             let found = arbiter.read(self.name()).map_err(SetError::Arbiter)?;
             match found.as_deref().map(SetRecord::decode) {
-                Some(Ok(found)) if found.id != own.id => {
+                Some(Ok(found)) if found.id != own.id && found.term > 0 => {
                     let reason = "the arbiter has another set of this name: use another arbiter";
                     return Err(SetError::Refused(reason.into()));
                 }

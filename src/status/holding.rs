@@ -47,7 +47,10 @@ pub(crate) fn describe(log: &Log, now_us: u64) -> ProducerStatus {
             .last_released(Reach { past_sync: false, past_standbys: log.is_standby(name) })
             .seq
             .0;
-        status.stall = diagnose(known, &status, released);
+        // A member that has not caught up keeps subscriptions waiting, so it cannot tell who is absent.
+        if known.is_linked || !log.may_be_stale() {
+            status.stall = diagnose(known, &status, released);
+        }
         status
     };
     ProducerStatus {

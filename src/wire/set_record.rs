@@ -134,11 +134,15 @@ impl SetRecord {
     }
 
     /// Whether an arbiter that once held `earlier` could hold this now, without having been restored.
+    ///
+    /// A set in which no term has been taken has no history, so another may take its place.
     pub fn follows(&self, earlier: &Self) -> bool {
         let is_later = (self.decisions, self.version) > (earlier.decisions, earlier.version);
         let keeps_term = self.term > earlier.term
             || (self.term, &self.leader) == (earlier.term, &earlier.leader);
-        earlier.version == 0 || self == earlier || self.id == earlier.id && is_later && keeps_term
+        let is_successor =
+            if self.id == earlier.id { is_later && keeps_term } else { earlier.term == 0 };
+        earlier.version == 0 || self == earlier || is_successor
     }
 
     pub fn member(&self, name: &str) -> Option<&Member> {

@@ -49,6 +49,18 @@ fn a_recreated_store_halts_its_old_consumer() {
 }
 
 #[test]
+fn no_policy_for_forks_takes_a_consumer_into_a_recreated_store() {
+    for policy in [OnFork::Continue, OnFork::RollBack] {
+        let (store, dir, (near, far)) = (Store::default(), tempfile::tempdir().unwrap(), linked());
+        session(dir.path(), 10, &store).0.unwrap();
+        let last = append(&mut near.producer("p", Ring::memory(MIB).unwrap()).unwrap(), 20);
+        let consumer = far.consumer("c").on_fork(policy).run(store.clone()).unwrap();
+        assert!(matches!(cause(consumer.wait("p", last, LONG)), Cause::Recreated { .. }));
+        store.assert_holds("p", 10);
+    }
+}
+
+#[test]
 fn a_backup_that_is_restored_and_written_past_the_old_head_is_a_fork() {
     let ((near, far), dir, store) = (linked(), tempfile::tempdir().unwrap(), Store::default());
     let mut producer = near.producer("p", Ring::open(&dir, MIB).unwrap()).unwrap();

@@ -135,7 +135,7 @@ fn for_set(problem: &SetProblem) -> Option<String> {
     let command = match problem.remedy? {
         Remedy::AddMember => "`oncewire members --add NAME=ADDR`",
         Remedy::AcceptLoss => "`oncewire members --accept-loss`",
-        Remedy::RestoreRecord => "`oncewire replica --restore-record`",
+        Remedy::RestoreRecord => "restart its `oncewire replica`, with `--restore-record` added",
         _ => return None,
     };
     Some(command.into())

@@ -196,7 +196,7 @@ pub fn check_version(found: Option<i64>, place: &str) -> Result<(), Fault> {
     match found {
         Some(SCHEMA_VERSION) => Ok(()),
         Some(version) => Err(format!("the tables in {place} have version {version}, and this oncewire reads version {SCHEMA_VERSION}: upgrade it").into()),
-        None => Err(NeedsInit(format!("{place} has no oncewire tables: make them with the adapter's `init`")).into()),
+        None => Err(NeedsInit(format!("{place} has no oncewire tables: make them (the adapter's `init`)")).into()),
     }
 }
 

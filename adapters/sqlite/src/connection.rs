@@ -66,8 +66,9 @@ impl Attached {
     pub(crate) fn open(path: &Path, role: Role) -> Result<Self, Fault> {
         let place = format!("{path:?}");
         if !path.exists() {
-            let reason =
-                format!("there is no database at {place}: check the path, or make one with `init`");
+            let reason = format!(
+                "there is no database at {place}: check the path, or make one (oncewire_sqlite::init)"
+            );
             return Err(NeedsInit(reason).into());
         }
         let failed = |fault: Fault| format!("cannot open {place}: {fault}");

@@ -62,7 +62,7 @@ fn a_file_that_is_missing_bare_or_no_database_is_named_and_left_alone() {
     let refusal = || SqliteOutbox::open(&path).unwrap_err().to_string();
     assert!(refusal().contains("no database at") && !path.exists());
     std::fs::write(&path, "").unwrap();
-    assert!(refusal().contains("`init`"));
+    assert!(refusal().contains("has no oncewire tables"));
     std::fs::write(&path, "some notes\n".repeat(100)).unwrap();
     assert!(refusal().contains("not a database") && init(&path).is_err());
     assert_eq!(std::fs::read_to_string(&path).unwrap(), "some notes\n".repeat(100));

@@ -116,7 +116,13 @@ impl Request {
 
     /// Registers a consumer that takes its ops elsewhere, and returns the epoch in which its position was
     /// found. One that is below the base is not registered, as no op here would help it.
+    ///
+    /// Nor is one that waits for a leader to say where it begins. It would pin this member's whole ring,
+    /// and the takeover may need room there.
     pub fn admit_spare(&self, reader: &mut LogReader) -> Result<Option<Epoch>, Ending> {
+        if self.would_start_stale(reader) {
+            return Ok(None);
+        }
         let is_new = reader.registered_position().is_none();
         let registered = match self.check_position(reader)? {
             Ok(()) | Err(Unservable::Behind) => {
@@ -147,6 +153,9 @@ impl Request {
             return Err(Ending::refused(RefusalKind::Superseded, halt.to_string()));
         }
         let history = log.history();
+        if log.is_of_earlier_set(position) {
+            return Err(self.forked(reader, Cause::Recreated { position }, &history));
+        }
         Ok(match history.check(position) {
             // A relay that is behind a consumer is just that. An origin has been superseded.
             Err(Cause::Superseded { .. }) if matches!(log.role(), Role::Copy | Role::Member) => {

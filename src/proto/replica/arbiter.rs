@@ -11,6 +11,9 @@ const READ_GAP: Duration = Duration::from_millis(250);
 /// A call that has taken this long counts as a failure until it ends.
 const LONG_CALL: Duration = Duration::from_secs(2);
 
+const OTHER_SET: &str = "it has another set of this name. Check its address, or move this member's set to \
+    an arbiter that has none";
+
 pub(super) struct ArbiterClient {
     call: Option<Call>,
     read_at: Instant,
@@ -75,9 +78,12 @@ impl ArbiterClient {
             let fault = match &found {
                 _ if known.version == 0 => return Ok(found),
                 None => "it has no record of the set",
-                Some(found) if found.id != known.id => "it has another set of this name",
-                Some(found) if !found.follows(&known) => "its record of the set is older than this member's",
-                Some(_) => return Ok(found),
+                Some(newer) if newer.follows(&known) => return Ok(found),
+                Some(other) if other.id != known.id && other.term > 0 => {
+                    return Err(SetProblem::new(unusable(OTHER_SET)));
+                }
+                Some(other) if other.id != known.id => "it has only a new, empty set of this name",
+                Some(_) => "its record of the set is older than this member's",
             };
             let reason = format!(
                 "{fault}. Check its address. If it has been restored or replaced, have the member that led \

@@ -53,15 +53,16 @@ pub(super) fn explain_wait(record: &SetRecord, answers: &Answers) -> Option<SetP
     let absent = Vec::from_iter(absent.filter(|member| !answers.contains_key(*member)));
     if answers.len() <= usize::from(starting_acks(record)) {
         return Some(SetProblem::new(format!(
-            "this member has no leader, and hears from too few others to take over: bring back or reconnect {absent:?}"
+            "this member has no leader, and hears from too few others to take over: bring back {absent:?}, and check their links and rules"
         )));
     }
     let in_doubt = answers.iter().filter(|(_, answer)| !answer.is_intact);
     let in_doubt = Vec::from_iter(in_doubt.map(|(member, _)| member));
     (!is_quorum(record, answers)).then(|| {
+        let way_out = if absent.is_empty() { "Accept".into() } else { format!("Bring back {absent:?}, or accept") };
         let detail = format!(
-            "it has no leader, and released ops may be missing: {in_doubt:?} may have lost some, and {absent:?} do not \
-            answer. Bring those back, or accept the best history that is left (Set::accept_loss)"
+            "it has no leader, and released ops may be missing, as {in_doubt:?} may have lost some. {way_out} the \
+            best history that is left (Set::accept_loss)"
         );
         SetProblem::with_remedy(detail, Remedy::AcceptLoss)
     })

@@ -192,14 +192,12 @@ impl Member {
             return Err(LinkError::Violation("it sent a set's record that is not valid"));
         }
         let Some(peer) = env.connections.remote_peer(link).cloned() else { return Ok(()) };
+        let heard = Heard { member: peer, set: record.id, term: record.term, stance, writers };
         // Only the arbiter can say which set this member belongs to.
         if self.view.record.version > 0 && record.id == self.view.record.id {
-            let term = record.term;
             self.adopt(record, env);
-            if self.has_member(&peer) {
-                self.view.peers.handle_state(link, Heard { member: peer, term, stance, writers });
-            }
         }
+        self.view.note_peer(link, heard);
         Ok(())
     }
 
@@ -275,7 +273,7 @@ impl Member {
         if !is_newer || matches!(self.role, Role::Gone) {
             return;
         }
-        let old = std::mem::replace(&mut self.view.record, record);
+        let old = self.view.replace_record(record);
         if old.term != self.view.record.term {
             // A term that it took before it restarted is of no use: it may have lost what it sent then.
             let is_mine = self.view.record.is_led_by(&self.view.name)
@@ -284,9 +282,7 @@ impl Member {
         } else if let Role::Leader(leadership) = &mut self.role {
             leadership.handle_new_record();
         }
-        self.view.log.store_record(&self.view.record);
         self.port.dial_members(&self.view.record);
-        self.view.peers.retain_members(&self.view.record);
         self.feeds.end(|member| self.view.record.member(member).is_none(), env.connections);
         for gone in old.members.iter().filter(|member| !self.has_member(&member.name)) {
             self.view.log.forget_consumers_on(&gone.name);
@@ -481,6 +477,7 @@ impl Member {
         status.problems.extend(match (&self.role, fetch) {
             (Role::Leader(leadership), _) => leadership.explain_wait(&self.view, &self.feeds, now),
             (_, Some(fetch)) => fetch.problem(self.view.is_overdue(now)),
+            (Role::Candidate, None) if !self.view.is_overdue(now) => None,
             (_, None) => self.view.explain_wait(now),
         });
         self.reporter.note_problems(&status.problems, env.events);

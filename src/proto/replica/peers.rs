@@ -11,6 +11,8 @@ use crate::wire::{MemberState, Message, Name, REPLICA_FEATURE, ReplicaMessage, S
 #[derive(Default)]
 pub(super) struct Peers {
     heard: BTreeMap<ConnectionId, Heard>,
+    /// Those that have a member's name, and the record of another set that holds the same producer.
+    strangers: BTreeMap<ConnectionId, Heard>,
     /// This member's own state, and the links that have been told it.
     told: Option<(MemberState, BTreeSet<ConnectionId>)>,
     /// The members that have been heard from since this one started.
@@ -19,6 +21,8 @@ pub(super) struct Peers {
 
 pub(super) struct Heard {
     pub member: Name,
+    /// The id in its record.
+    pub set: u64,
     pub term: u32,
     pub stance: Stance,
     pub writers: u64,
@@ -37,26 +41,39 @@ pub(super) enum LeaderSign {
 }
 
 impl Peers {
-    pub fn handle_state(&mut self, link: ConnectionId, heard: Heard) {
-        self.ever_heard.insert(heard.member.clone());
+    pub fn handle_state(&mut self, link: ConnectionId, heard: Heard, own_set: u64) {
+        let (own_table, other_table) = if heard.set == own_set {
+            self.ever_heard.insert(heard.member.clone());
+            (&mut self.heard, &mut self.strangers)
+        } else {
+            (&mut self.strangers, &mut self.heard)
+        };
+        other_table.remove(&link);
         // It may have ignored our state, if it had not joined then.
-        if self.heard.insert(link, heard).is_none() {
+        if own_table.insert(link, heard).is_none() {
             self.told.iter_mut().for_each(|(_, links)| _ = links.remove(&link));
         }
     }
 
     pub fn remove(&mut self, link: ConnectionId) {
         self.heard.remove(&link);
+        self.strangers.remove(&link);
     }
 
     /// Forgets those that are no longer members.
     pub fn retain_members(&mut self, record: &SetRecord) {
         self.heard.retain(|_, heard| record.member(&heard.member).is_some());
+        self.strangers.retain(|_, heard| record.member(&heard.member).is_some());
         self.ever_heard.retain(|member| record.member(member).is_some());
     }
 
     pub fn links(&self) -> impl Iterator<Item = ConnectionId> {
-        self.heard.keys().copied()
+        self.heard.keys().chain(self.strangers.keys()).copied()
+    }
+
+    /// The members that belong to another set of this name, in which a term has been taken.
+    pub fn rivals(&self) -> BTreeSet<&Name> {
+        self.strangers.values().filter(|heard| heard.term > 0).map(|heard| &heard.member).collect()
     }
 
     pub fn member_on(&self, link: ConnectionId) -> Option<&Name> {

@@ -5,13 +5,16 @@ use std::time::{Duration, Instant};
 
 use super::arbiter::ArbiterClient;
 use super::election::{self, Answers};
-use super::peers::{LeaderSign, Peers};
+use super::peers::{Heard, LeaderSign, Peers};
 use super::status::{ReplicaStatus, misfit};
-use crate::error::SetProblem;
+use crate::error::{Remedy, SetProblem};
 use crate::log::{MemberLog, Standing};
 use crate::proto::connection::Connections;
 use crate::proto::peer::ConnectionId;
 use crate::wire::{Answer, MemberState, Message, Name, ReplicaMessage, SetRecord, Stance};
+
+/// How long the members of a new set wait to hear from all the others.
+const FOUNDING_WAIT: Duration = Duration::from_secs(1);
 
 pub(super) struct View {
     pub name: Name,
@@ -43,6 +46,22 @@ impl View {
 
     pub fn state(&self, stance: Stance) -> MemberState {
         MemberState { record: self.record.clone(), stance, writers: self.writers }
+    }
+
+    /// Has a newer record stored, and returns the old one.
+    pub fn replace_record(&mut self, record: SetRecord) -> SetRecord {
+        if record.id != self.record.id {
+            self.peers = Peers::default();
+        }
+        self.peers.retain_members(&record);
+        self.log.store_record(&record);
+        std::mem::replace(&mut self.record, record)
+    }
+
+    pub fn note_peer(&mut self, link: ConnectionId, heard: Heard) {
+        if self.record.version > 0 && self.record.member(&heard.member).is_some() {
+            self.peers.handle_state(link, heard, self.record.id);
+        }
     }
 
     /// Settles whether the ring is a restored backup, once the arbiter has answered.
@@ -88,9 +107,20 @@ impl View {
         }
     }
 
+    /// Whether it must keep out of a set's first election. An arbiter with no record may have lost one,
+    /// and then only the members that still have their rings know of the set.
+    fn holds_back_founding(&self, now: Instant) -> bool {
+        let is_unheard = |member: &Name| *member != self.name && !self.peers.is_linked(member);
+        let is_waiting = || {
+            now < self.since + FOUNDING_WAIT
+                && self.record.members.iter().any(|member| is_unheard(&member.name))
+        };
+        self.record.term == 0 && (is_waiting() || !self.peers.rivals().is_empty())
+    }
+
     /// Its own answer, if it is ready. It must not be following a leader.
     pub fn answer(&self, now: Instant) -> Option<Answer> {
-        self.is_ready().then(|| Answer {
+        (self.is_ready() && !self.holds_back_founding(now)).then(|| Answer {
             head: self.log.head(),
             is_intact: self.log.standing() == Standing::Intact,
             has_lost_leader: self.leader_sign(now) == LeaderSign::Gone,
@@ -151,6 +181,22 @@ impl View {
         election::explain_wait(&self.record, &self.answers(now)?)
     }
 
+    fn explain_rivals(&self) -> Option<SetProblem> {
+        let rivals = Some(self.peers.rivals()).filter(|rivals| !rivals.is_empty())?;
+        Some(if self.record.term == 0 {
+            let detail = format!(
+                "it does not begin, as {rivals:?} hold an earlier set of this name. To begin anew, empty their \
+                rings. To go on with that set, have one of them give the arbiter its record (Replica::restore_record)"
+            );
+            SetProblem::with_remedy(detail, Remedy::RestoreRecord)
+        } else {
+            SetProblem::new(format!(
+                "{rivals:?} hold another set of this name. Stop the members of the set that is not wanted, \
+                and empty their rings"
+            ))
+        })
+    }
+
     /// The status, as far as it does not depend on the member's role.
     pub fn status(&self, now: Instant) -> ReplicaStatus {
         let mut status = ReplicaStatus::of(self.producer(), &self.record);
@@ -163,6 +209,7 @@ impl View {
         status.problems.extend((!odd.is_empty()).then(|| {
             SetProblem::new(format!("{odd:?} would take in other writers than this member does: give each member the same patterns"))
         }));
+        status.problems.extend(self.explain_rivals());
         status.problems.extend(self.arbiter.problem(now));
         for (shown, member) in status.members.iter_mut().zip(&self.record.members) {
             shown.is_linked = member.name == self.name || self.peers.is_linked(&member.name);

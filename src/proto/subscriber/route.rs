@@ -67,7 +67,8 @@ pub(super) struct Route {
     ahead: Vec<ConnectionId>,
     /// A gap is believed only the second time, as a link to a holder that has the ops may be coming up.
     has_seen_gap: bool,
-    last_reported_refusal: Option<String>,
+    /// The reasons of the latest refusals that the application has been told of.
+    reported_refusals: VecDeque<String>,
     /// They outlast every subscription, as they are wanted just when the origin has gone.
     unsynced: UnsyncedBatches,
 }
@@ -104,7 +105,7 @@ impl Route {
             declined: BTreeMap::new(),
             ahead: Vec::new(),
             has_seen_gap: false,
-            last_reported_refusal: None,
+            reported_refusals: VecDeque::new(),
             unsynced: UnsyncedBatches::default(),
         }
     }
@@ -374,9 +375,12 @@ impl Route {
         is_retried
     }
 
-    /// Tells the application, unless it has just been told the same.
+    /// Tells the application, unless it has lately been told the same. Several holders may refuse in turn.
     fn report_refusal(&mut self, Refusal { kind, reason }: Refusal, env: &mut Env<'_>) {
-        if self.last_reported_refusal.replace(reason.clone()).as_ref() != Some(&reason) {
+        const REMEMBERED: usize = 16;
+        if !self.reported_refusals.contains(&reason) {
+            self.reported_refusals.truncate(REMEMBERED - 1);
+            self.reported_refusals.push_front(reason.clone());
             env.routing.events.push_back(Event::Refused {
                 consumer: self.consumer.profile().name.to_string(),
                 producer: self.producer.to_string(),

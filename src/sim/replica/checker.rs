@@ -1,11 +1,12 @@
 //! Knows nothing of terms or quorums: only what applications have been told, which must all fit one history.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::io::Cursor;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use crate::{Checkpoint, Fault, Group, Sink};
+use crate::{Checkpoint, Fault, Group, Piece, Seq, Sink};
 
 #[derive(Default)]
 pub struct Checker {
@@ -15,6 +16,7 @@ pub struct Checker {
     last_id: u64,
     /// Each consumer's checkpoint. Every commit is durable at once.
     pub stores: BTreeMap<usize, Checkpoint>,
+    pub restores: u64,
 }
 
 /// The writer's op `n` has this plus `n` for its id.
@@ -58,6 +60,17 @@ impl Checker {
         self.dropped.insert(id);
     }
 
+    /// The state after op `seq`, which is that op's id.
+    fn state_at(&self, seq: Seq) -> Option<[u8; 8]> {
+        self.history.get(&seq.0).map(|id| id.to_le_bytes())
+    }
+
+    /// A snapshot of the state of the consumer on `node`.
+    pub fn snapshot(&self, node: usize) -> Result<(Seq, Cursor<[u8; 8]>), Fault> {
+        let seq = self.stores.get(&node).map_or(Seq(0), |store| store.position("p").seq);
+        Ok((seq, Cursor::new(self.state_at(seq).ok_or("there is no state yet")?)))
+    }
+
     /// An operator has accepted a loss, so nothing that was said before holds any more.
     pub fn forget_everything(&mut self) {
         *self = Self { last_id: self.last_id, ..Self::default() };
@@ -95,6 +108,17 @@ impl Sink for CheckedSink {
     }
 
     fn sync(&mut self) -> Result<(), Fault> {
+        Ok(())
+    }
+
+    fn restore(&mut self, piece: Piece<'_>) -> Result<(), Fault> {
+        let (mut checker, end) = (self.checker.lock(), piece.end.expect("a snapshot is one piece"));
+        let seq = end.advances()[0].to().seq;
+        assert_eq!(checker.state_at(seq).unwrap(), piece.bytes, "it is not the state at op {seq}");
+        let store = checker.stores.entry(self.node).or_default();
+        assert!(seq >= store.position("p").seq, "a snapshot has turned the consumer back");
+        store.apply(&end);
+        checker.restores += 1;
         Ok(())
     }
 }

@@ -7,6 +7,7 @@ mod application;
 mod arbiter;
 mod checker;
 mod copies;
+mod deployment;
 mod fences;
 mod plan;
 
@@ -18,18 +19,17 @@ use parking_lot::Mutex;
 
 use self::application::{Appended, Application};
 use self::arbiter::{SimArbiter, Store};
-use self::checker::{CheckedSink, Checker, WRITER_IDS, payload};
+use self::checker::{Checker, WRITER_IDS, payload};
 use self::copies::Copies;
+use self::deployment::{Deployment, address};
 use self::fences::Fences;
 use self::plan::Plan;
 use super::cluster::{Cluster, Coverage};
-use super::process::Process;
-use crate::context::Storage;
 use crate::error::Remedy;
 use crate::log::Standing;
 use crate::log::tests::Volume;
 use crate::replica::Set;
-use crate::{DependsOn, Epoch, Error, Event, Start, Until};
+use crate::{Epoch, Error, Event, Until};
 
 pub const WANTED: &[&str] = &[
     "takeover",
@@ -44,6 +44,7 @@ pub const WANTED: &[&str] = &[
     "power loss everywhere",
     "wiped disk",
     "restored backup",
+    "snapshot",
     "handover",
     "member added",
     "member removed",
@@ -92,13 +93,9 @@ pub fn run(seed: u64) -> Coverage {
     .run()
 }
 
-fn address(node: usize) -> String {
-    format!("127.0.0.1:{node}")
-}
-
 impl World {
     fn far(&self) -> usize {
-        self.plan.members + 1
+        self.plan.far()
     }
 
     fn run(mut self) -> Coverage {
@@ -117,12 +114,20 @@ impl World {
         self.arbiter.lock().cut_off.clear();
         // More than a lap of the smaller ring shows that every member's is freed.
         self.settle(if self.plan.ring_len == 8 << 10 { 160 } else { 10 });
-        if self.cluster.rng.u8(..8) == 0 {
-            self.flap();
+        match self.cluster.rng.u8(..8) {
+            0 => self.flap(),
+            1 => {
+                self.wipe(0);
+                self.settle(10);
+            }
+            _ => {}
         }
         let store = self.arbiter.lock();
-        let seen =
-            [("unknown outcome", store.unknown_outcomes), ("late change", store.late_changes)];
+        let seen = [
+            ("unknown outcome", store.unknown_outcomes),
+            ("late change", store.late_changes),
+            ("snapshot", self.checker.lock().restores),
+        ];
         seen.iter()
             .filter(|(_, count)| *count > 0)
             .for_each(|(what, _)| self.cluster.count(0, what));
@@ -160,7 +165,7 @@ impl World {
         let other = self.cluster.any_node();
         match self.cluster.rng.u8(..24) {
             0..=3 => {
-                self.crash(node);
+                self.lose_state(node);
                 self.cluster.count(node, "crash");
             }
             4 | 5 => self.cluster.freeze(node, Duration::from_secs(3)),
@@ -254,12 +259,7 @@ impl World {
                 self.in_doubt.insert(node);
                 self.cluster.count(node, "restored backup");
             }
-            (0, _) => {
-                self.crash(node);
-                self.cluster.hosts[node].volumes.lock().clear();
-                self.in_doubt.insert(node);
-                self.cluster.count(node, "wiped disk");
-            }
+            (0, _) => self.wipe(node),
             (1, _) => {
                 let copy =
                     self.cluster.hosts[node].volumes.lock().values().next().map(Volume::copy);
@@ -270,11 +270,33 @@ impl World {
         }
     }
 
+    fn wipe(&mut self, node: usize) {
+        self.lose_state(node);
+        self.cluster.hosts[node].volumes.lock().clear();
+        self.in_doubt.insert(node);
+        self.cluster.count(node, "wiped disk");
+    }
+
+    /// A crash, in which a consumer that can be rebuilt loses all that it has.
+    fn lose_state(&mut self, node: usize) {
+        self.crash(node);
+        if self.plan.has_snapshots && node != self.far() && !self.has_accepted_loss {
+            self.checker.lock().stores.remove(&node);
+        }
+    }
+
     fn boot(&mut self, node: usize) {
         if self.cluster.processes[node].is_none() {
             let links = Vec::from_iter((0..self.far()).map(|member| (self.far(), member)));
             let mut process = self.cluster.start(node, &links);
-            let outcome = self.set_up(&mut process);
+            let deployment = Deployment {
+                plan: &self.plan,
+                arbiter: &self.arbiter,
+                checker: &self.checker,
+                has_accepted_loss: self.has_accepted_loss,
+                is_inline: self.cluster.rng.bool(),
+            };
+            let outcome = deployment.set_up(&mut process, self.applications.get_mut(node));
             self.cluster.processes[node] = Some(process);
             // The disk may be set to fail.
             if let Err(error) = outcome {
@@ -285,43 +307,6 @@ impl World {
                 self.crash(node);
             }
         }
-    }
-
-    fn set_up(&mut self, process: &mut Process) -> Result<(), Error> {
-        let (number, node) = (process.number, &process.node);
-        if number != self.far() {
-            let mut ring = process.host.open_ring("p".as_ref(), self.plan.ring_len)?;
-            ring.expect_consumer("far")?;
-            (0..self.plan.local_consumers)
-                .try_for_each(|node| ring.expect_consumer(&format!("state@n{node}")))?;
-            let first = (0..self.plan.members).filter(|_| number < self.plan.members);
-            let builder = node
-                .replica("p", ring)
-                .members(first.map(|node| (format!("n{node}"), address(node))));
-            let builder = builder.writers("w*");
-            let builder = if self.plan.counts_synced { builder.synced() } else { builder };
-            let replica = builder
-                .arbiter(SimArbiter { store: self.arbiter.clone(), node: Some(number) })
-                .join()?;
-            self.applications[number] = Some(Application::new(replica));
-        }
-        if number == self.far() && self.plan.has_writer && !self.has_accepted_loss {
-            let mut ring = process.host.open_ring("w".as_ref(), 4 << 10)?;
-            ring.expect_consumer("p")?;
-            let mut writer = node.producer("w", ring)?;
-            writer.depend_on(DependsOn::Nothing)?;
-            process.producers.push(writer);
-        }
-        if number == self.far() || number < self.plan.local_consumers {
-            let may_start_late = self.has_accepted_loss;
-            let builder = node.consumer(if number == self.far() { "far" } else { "state" });
-            let builder = if self.plan.has_writer { builder.from("p").from("(*") } else { builder };
-            let builder = builder.start(if may_start_late { Start::Latest } else { Start::First });
-            let builder = if self.cluster.rng.bool() { builder.inline() } else { builder };
-            let sink = CheckedSink { checker: self.checker.clone(), node: number, may_start_late };
-            process.consumers.push(builder.run(sink)?);
-        }
-        Ok(())
     }
 
     /// Returns how many ops it has appended.
@@ -416,8 +401,7 @@ impl World {
         let is_stuck = |application: &Application| {
             let problems = application.replica.status().problems;
             problems.iter().any(|problem| {
-                problem.remedy == Some(Remedy::AcceptLoss)
-                    && problem.detail.contains("and [] do not")
+                problem.remedy == Some(Remedy::AcceptLoss) && !problem.detail.contains("Bring back")
             })
         };
         if self.applications.iter().flatten().any(is_stuck) {

@@ -1,11 +1,12 @@
 //! Replica sets, on real threads, sockets and files. The simulator has their races.
 
+mod arbiter;
 mod trio;
 
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use oncewire::replica::{Arbiter, Fate, MemoryArbiter, ReplicaBuilder, Set};
+use oncewire::replica::{Fate, MemoryArbiter, ReplicaBuilder, Set};
 use oncewire::*;
 
 use self::trio::Trio;
@@ -81,51 +82,6 @@ fn an_op_that_no_standby_got_is_dropped_and_any_member_says_so() {
 }
 
 #[test]
-fn the_leader_goes_on_while_the_arbiter_is_down_and_the_status_says_what_cannot() {
-    let mut trio = Trio::start(MIB);
-    let leader = trio.append(1, 1);
-    trio.arbiter.1.store(true, Ordering::Relaxed);
-    eventually(|| trio.has_problem(leader, "no takeover is possible"));
-    assert!(!trio.replica(leader).status().survives_loss);
-    for (seq, standby) in [(2, (leader + 1) % 3), (3, (leader + 2) % 3)] {
-        trio.close(standby);
-        assert_eq!(trio.append(seq, seq), leader);
-        trio.join(standby);
-    }
-}
-
-#[test]
-fn an_arbiter_that_has_lost_the_record_is_refused_until_it_is_given_that_again() {
-    let mut trio = Trio::start(MIB);
-    let leader = trio.append(1, 1);
-    *trio.arbiter.0.lock().unwrap() = MemoryArbiter::default();
-    eventually(|| trio.has_problem(leader, "has no record of the set"));
-    trio.replica(leader).restore_record(&mut trio.arbiter.clone()).unwrap();
-    trio.close(leader);
-    assert_ne!(trio.append(2, 2), leader);
-}
-
-#[test]
-fn a_restored_record_is_refused_however_often_an_operator_changes_it() {
-    let mut trio = Trio::start(MIB);
-    let (mut backup, leader) = (MemoryArbiter::default(), trio.append(1, 1));
-    backup.compare_and_set("p", None, &trio.arbiter.read("p").unwrap().unwrap()).unwrap();
-    let mut stale = Set::new("p", backup.clone()).unwrap();
-    (0..100).for_each(|round| stale.set_successor((round % 2 == 0).then_some("a")).unwrap());
-    // The term stays, and only the standbys change.
-    let gone = (leader + 1) % 3;
-    trio.close(gone);
-    eventually(|| !trio.replica(leader).status().members[gone].is_standby);
-
-    *trio.arbiter.0.lock().unwrap() = backup;
-    eventually(|| trio.has_problem(leader, "is older than this member's"));
-    assert!(!trio.replica(leader).status().members[gone].is_standby);
-    trio.replica(leader).restore_record(&mut trio.arbiter.clone()).unwrap();
-    trio.join(gone);
-    trio.settle();
-}
-
-#[test]
 fn a_member_that_is_set_up_otherwise_says_so_and_the_set_has_one_leader() {
     let mut trio = Trio::start(MIB);
     let odd = (trio.append(1, 1) + 1) % 3;
@@ -167,6 +123,7 @@ fn a_member_that_is_behind_does_not_choose_where_a_late_consumer_begins() {
         (node.consumer(node.name()).start(Start::Latest).run(sink).unwrap(), seqs)
     });
     told(&far, "has not caught up");
+    assert!(trio.nodes[0].status().producers[0].consumers.is_empty(), "they would pin its ring");
     (1..3).for_each(|member| trio.join(member));
     consumers.iter().for_each(|(consumer, _)| consumer.wait("p", Seq(10), LONG).unwrap());
     trio.append(11, 12);
@@ -267,12 +224,17 @@ fn with_too_few_intact_members_nothing_is_guessed_until_an_operator_accepts_the_
     let mut trio = Trio::start(MIB);
     let leader = trio.append(1, 3);
     let (wiped, whole) = ((leader + 1) % 3, (leader + 2) % 3);
+    let office = trio.client("office");
+    office.consumer("c").run(Store::default()).unwrap().wait("p", Seq(3), LONG).unwrap();
     eventually(|| trio.replica(whole).status().appended == 3);
+    eventually(|| trio.nodes[whole].status().producers[0].consumers.len() == 1);
+    drop(office);
     trio.arbiter.1.store(true, Ordering::Relaxed);
     [leader, wiped].into_iter().for_each(|member| trio.wipe(member));
     trio.arbiter.1.store(false, Ordering::Relaxed);
     [leader, wiped].into_iter().for_each(|member| trio.join(member));
     eventually(|| trio.has_problem(whole, "released ops may be missing"));
+    assert!(!trio.has_problem(whole, "dead consumer"));
     trio.set().accept_loss().unwrap();
     trio.append(4, 4);
 }

@@ -86,15 +86,16 @@ fn heading(producer: &ProducerStatus) -> String {
 }
 
 fn replica_set(set: &ReplicaStatus) -> Vec<String> {
-    let verdict = if set.survives_loss {
-        "would survive the loss of any one member"
-    } else {
-        "might not survive another loss"
+    let verdict = match (&set.leader, set.survives_loss) {
+        (None, _) => "has no leader that this member follows",
+        (Some(_), true) => "would survive the loss of any one member",
+        (Some(_), false) => "might not survive another loss",
     };
     let heading = format!(
-        "replica set {:?}: term {}, released {}; it {verdict}",
+        "replica set {:?}: term {}, {} ops here, {} known to be released; it {verdict}",
         set.producer,
         set.term,
+        HumanCount(set.appended),
         HumanCount(set.released)
     );
     let members = set.members.iter().map(|member| {
@@ -109,7 +110,7 @@ pub fn role_of(member: &MemberStatus, set: &ReplicaStatus) -> &'static str {
     match member.is_standby {
         _ if set.leader.as_ref() == Some(&member.name) => "leader",
         true => "standby",
-        false => "no standby until it runs and has caught up",
+        false => "not a standby",
     }
 }
 

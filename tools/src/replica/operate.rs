@@ -25,6 +25,9 @@ pub fn members(args: &Members) -> anyhow::Result<()> {
     args.remove.iter().try_for_each(|name| set.remove_member(name))?;
     if args.accept_loss {
         set.accept_loss()?;
+        say(
+            "the members may now go on with the best history that is left: `oncewire status` shows when they have",
+        );
     }
     let status = set.status()?;
     let text = if args.json { format!("{}\n", to_json(&status)) } else { to_text(&status) };
