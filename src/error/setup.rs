@@ -18,10 +18,14 @@ pub enum Error {
     #[error(transparent)]
     Name(#[from] InvalidName),
     /// The text is not an address.
-    #[error("{0:?} is not an address: write HOST:PORT, such as 127.0.0.1:7400 or [::1]:7400")]
+    #[error(
+        "{0:?} is not an address: write HOST:PORT, such as 127.0.0.1:7400 or [::1]:7400, or unix:PATH or shm:PATH"
+    )]
     Address(String),
     /// An address cannot be listened on.
-    #[error("cannot listen on {address}: {error}. Choose a free port on an address of this host")]
+    #[error(
+        "cannot listen on {address}: {error}. Choose a free port on an address of this host, or a free path"
+    )]
     #[non_exhaustive]
     Listen {
         /// The address as it was given.

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind, IoSlice, Read};
-use std::net::{SocketAddr, TcpStream};
+use std::net::TcpStream;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -16,7 +16,7 @@ use crate::calls::{Caller, Service};
 use crate::context::{Context, FileSystem};
 use crate::proto::{ConnectionId, Identity};
 use crate::runtime::{EventLoop, NodeState, Settings, Threads};
-use crate::transport::{Network, Readiness, Scope, Socket};
+use crate::transport::{Network, Readiness, Scope, Socket, Target};
 use crate::wire::{
     BatchHeader, Field, FrameHeader, FrameKind, MAGIC, Message, Name, Offer, Position,
 };
@@ -31,12 +31,12 @@ struct Wire {
 }
 
 impl Network for Wire {
-    fn accept(&mut self) -> io::Result<Option<(Box<dyn Socket>, SocketAddr)>> {
+    fn accept(&mut self) -> io::Result<Option<(Box<dyn Socket>, String)>> {
         let is_first = !std::mem::replace(&mut self.has_called, true);
-        Ok(is_first.then(|| (Box::new(self.clone()) as _, ([127, 0, 0, 1], 9).into())))
+        Ok(is_first.then(|| (Box::new(self.clone()) as _, "127.0.0.1:9".into())))
     }
 
-    fn connect(&mut self, _: SocketAddr) -> io::Result<Box<dyn Socket>> {
+    fn connect(&mut self, _: &Target) -> io::Result<Box<dyn Socket>> {
         Err(ErrorKind::Unsupported.into())
     }
 
@@ -88,7 +88,7 @@ impl Harness {
         let rng = fastrand::Rng::with_seed(1);
         let context =
             Context::new(Doorbell::new(|| ()), Arc::new(Threads::new()), Arc::new(FileSystem), rng);
-        let state = NodeState::new(context, None, Scope::Loopback);
+        let state = NodeState::new(context, None, Scope::Loopback, false);
         let resolver = Arc::new(|_: &str| Err(ErrorKind::Unsupported.into()));
         let settings =
             Settings { identity: identity("n", 1), max_links: 2, authorise: None, resolver };

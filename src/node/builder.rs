@@ -13,7 +13,7 @@ use crate::context::{Command, Context, FileSystem};
 use crate::error::Error;
 use crate::proto::{Action, Authorise, Identity};
 use crate::runtime::{EventLoop, Idle, NodeState, Poller, Resolver, Settings, Threads, new_poll};
-use crate::transport::{Scope, Tcp, Tls};
+use crate::transport::{Scope, SystemNetwork, Tls};
 use crate::wire::Name;
 
 /// A node that is being set up, from [`Node::builder`].
@@ -53,12 +53,15 @@ impl Node {
 
 impl NodeBuilder {
     /// Accepts links on `HOST:PORT`, where port 0 means any that is free. It may be repeated.
+    ///
+    /// Nodes on one host can also meet at a path: `unix:PATH` links them by a Unix socket, and `shm:PATH`
+    /// by shared memory. The permissions of the socket and its directory say who may call.
     pub fn listen(mut self, address: impl ToString) -> Self {
         self.listen.push(address.to_string());
         self
     }
 
-    /// Keeps a link to `HOST:PORT`, redialling whenever it is down. It may be repeated.
+    /// Keeps a link to `HOST:PORT`, `unix:PATH` or `shm:PATH`, redialling whenever it is down. It may be repeated.
     ///
     /// Which end dials has no bearing on which way ops flow.
     pub fn connect(mut self, address: impl ToString) -> Self {
@@ -174,9 +177,10 @@ impl NodeBuilder {
         for address in &self.connect {
             context.post(Command::Connect(scope.parse(address)?))?;
         }
-        let mut network = Tcp::new(poll.registry().try_clone()?, scope);
-        let listening =
-            self.listen.iter().map(|address| network.listen(address)).collect::<Result<_, _>>()?;
+        let mut network = SystemNetwork::new(poll.registry().try_clone()?, scope);
+        let bound = self.listen.iter().filter_map(|address| network.listen(address).transpose());
+        let listening = bound.collect::<Result<_, _>>()?;
+        let state = NodeState::new(context, self.tls, scope, self.authorise.is_some());
 
         let settings = Settings {
             identity: Identity {
@@ -189,7 +193,6 @@ impl NodeBuilder {
             authorise: self.authorise,
             resolver: self.resolver,
         };
-        let state = NodeState::new(context, self.tls, scope);
         let poller = Poller::new(
             EventLoop::new(settings, Box::new(network), state.clone()),
             poll,

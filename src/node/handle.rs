@@ -67,7 +67,7 @@ impl Node {
         &self.name
     }
 
-    /// The addresses on which it listens, with the real port where 0 was asked for.
+    /// The TCP addresses on which it listens, with the real port where 0 was asked for.
     pub fn local_addrs(&self) -> &[SocketAddr] {
         &self.listening
     }
@@ -191,7 +191,7 @@ impl Node {
     /// Keeps a link to `address` from now on, redialling whenever it is down.
     ///
     /// # Errors
-    /// If the text is not of the form `HOST:PORT`.
+    /// If the text is not an address.
     pub fn connect(&self, address: impl ToString) -> Result<(), Error> {
         self.send(Command::Connect(self.state.scope.parse(&address.to_string())?))
     }
@@ -203,7 +203,7 @@ impl Node {
     /// has lost keeps its link, but is not redialled.
     ///
     /// # Errors
-    /// If the text is not of the form `HOST:PORT`.
+    /// If the text is not an address.
     pub fn connect_each(&self, name: impl ToString) -> Result<(), Error> {
         self.send(Command::ConnectEach(self.state.scope.parse(&name.to_string())?))
     }
@@ -211,7 +211,7 @@ impl Node {
     /// Ends the links to what was given to `connect` or `connect_each`, and stops dialling it.
     ///
     /// # Errors
-    /// If the text is not of the form `HOST:PORT`.
+    /// If the text is not an address.
     pub fn disconnect(&self, address: impl ToString) -> Result<(), Error> {
         self.send(Command::Disconnect(Address::parse(&address.to_string())?))
     }

@@ -14,7 +14,7 @@ use crate::base::timers::Timers;
 use crate::context::{Command, Context};
 use crate::error::LinkError;
 use crate::event::Event;
-use crate::transport::Address;
+use crate::transport::{Address, Target};
 
 /// A lookup cannot be cancelled, so this many may hang for one address before no more are begun.
 const MAX_LOOKUPS: u8 = 4;
@@ -75,7 +75,7 @@ enum State {
 pub(super) struct Dial {
     pub number: u32,
     pub address: String,
-    pub target: SocketAddr,
+    pub target: Target,
 }
 
 impl Dialers {
@@ -190,7 +190,9 @@ impl Dialers {
                 self.remove_one(dial);
                 continue;
             }
-            if let Some(target) = dialer.candidates.pop().or(dialer.address.literal()) {
+            if let Some(target) =
+                dialer.candidates.pop().map(Target::Tcp).or(dialer.address.literal())
+            {
                 dialer.state = State::Linked;
                 return Some(Dial { number: dial, address: dialer.address.to_string(), target });
             }

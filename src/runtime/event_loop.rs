@@ -95,6 +95,16 @@ impl EventLoop {
         self.links.read_hot_link(&mut self.endpoint)
     }
 
+    /// Whether [`Self::has_work`] finds every link's input by itself.
+    pub fn polls_every_link(&self) -> bool {
+        self.links.are_all_polled()
+    }
+
+    /// Call before a sleep, and then look for work once more.
+    pub fn prepare_to_sleep(&mut self) {
+        self.links.end_polling();
+    }
+
     /// Whether a step would have work, leaving aside timers and new readiness.
     pub fn has_work(&self) -> bool {
         let connections = self.endpoint.connections();

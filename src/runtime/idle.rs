@@ -53,7 +53,7 @@ impl Idler {
     pub fn spin(
         &mut self,
         deadline: Option<Instant>,
-        mut look: impl FnMut() -> io::Result<bool>,
+        mut look: impl FnMut(Instant) -> io::Result<bool>,
     ) -> io::Result<bool> {
         let began = Instant::now();
         let (mut now, mut has_looked) = (began, false);
@@ -63,7 +63,7 @@ impl Idler {
             }
             let before = mem::replace(&mut now, Instant::now());
             self.note_yield(before, now);
-            if look()? {
+            if look(now)? {
                 self.note_work();
                 return Ok(false);
             }

@@ -10,12 +10,13 @@ use std::time::{Duration, Instant};
 use slotmap::SecondaryMap;
 
 use super::dialers::Dialers;
+use super::polled::PolledLinks;
 use super::state::NodeState;
 use crate::base::time::{Now, earlier};
 use crate::error::LinkError;
 use crate::event::Event;
 use crate::proto::{ConnectionId, Endpoint, Origin, Output, Side};
-use crate::transport::{Network, Readiness, Socket, turn_away};
+use crate::transport::{Network, Readiness, Socket, check_name_of_user, turn_away};
 use crate::wire::{MAX_BATCH, Name};
 
 /// The most that one link reads in a step, and the most callers that are accepted in one.
@@ -36,6 +37,7 @@ pub(super) struct Links {
     read_queue: VecDeque<ConnectionId>,
     /// The link that last had input, and how many reads in a row have found input there.
     streak: Option<(ConnectionId, u8)>,
+    polled: PolledLinks,
     dialers: Dialers,
     max_links: usize,
     may_accept: bool,
@@ -66,6 +68,7 @@ impl Links {
             sockets: SecondaryMap::new(),
             read_queue: VecDeque::new(),
             streak: None,
+            polled: PolledLinks::default(),
             dialers,
             max_links,
             may_accept: false,
@@ -85,7 +88,30 @@ impl Links {
     }
 
     pub fn has_input(&self) -> bool {
-        self.may_accept || !self.read_queue.is_empty()
+        self.may_accept || !self.read_queue.is_empty() || self.polled.any(|id| self.is_ready(id))
+    }
+
+    fn is_ready(&self, id: ConnectionId) -> bool {
+        self.sockets.get(id).is_some_and(|open| open.socket.has_input())
+    }
+
+    /// Whether [`Self::has_input`] finds every link's input, with no help from the poller.
+    pub fn are_all_polled(&self) -> bool {
+        !self.sockets.is_empty() && self.polled.len() == self.sockets.len()
+    }
+
+    /// Has every link's input end a sleep.
+    pub fn end_polling(&mut self) {
+        for id in mem::take(&mut self.polled).to_list() {
+            self.sockets.get_mut(id).into_iter().for_each(|open| open.socket.end_polling());
+            self.queue_read_if_ready(id);
+        }
+    }
+
+    fn queue_read_if_ready(&mut self, id: ConnectionId) {
+        if self.is_ready(id) {
+            self.queue_read(id);
+        }
     }
 
     pub fn poll_timeout(&self) -> Option<Instant> {
@@ -95,7 +121,7 @@ impl Links {
     pub fn handle_timeout(&mut self, endpoint: &mut Endpoint, now: Now) {
         self.may_accept |= self.accept_again_at.take_if(|&mut at| now.instant >= at).is_some();
         while let Some(dial) = self.dialers.poll_dial(now.instant) {
-            let socket = self.network.connect(dial.target);
+            let socket = self.network.connect(&dial.target);
             self.open(socket, Origin::Dialled(dial.number), dial.address, endpoint, now);
         }
     }
@@ -118,6 +144,7 @@ impl Links {
             endpoint.request_turn(id);
         }
         if readiness.readable || readiness.hung_up {
+            open.socket.note_readable();
             self.queue_read(id);
         }
     }
@@ -144,7 +171,7 @@ impl Links {
                     self.state.context.events().health().accept_error = None;
                     return;
                 }
-                Ok(Some((socket, from))) => self.admit(socket, from.to_string(), endpoint, now),
+                Ok(Some((socket, from))) => self.admit(socket, from, endpoint, now),
                 Err(error) => {
                     self.state.context.events().health().accept_error = Some(error.to_string());
                     self.accept_again_at = Some(now.instant + ACCEPT_PAUSE);
@@ -191,10 +218,11 @@ impl Links {
     ) {
         // The new connection may take the slot of one that has ended, whose socket must go first.
         self.handle_outputs(endpoint, now);
-        let secured = match self.state.tls.lock().as_ref().zip(origin.side()) {
-            Some((tls, side)) => socket.and_then(|socket| tls.secure(socket, side)),
-            None => socket,
-        };
+        let secured =
+            socket.and_then(|socket| match self.state.tls.lock().as_ref().zip(origin.side()) {
+                Some((tls, side)) if socket.user().is_none() => tls.secure(socket, side),
+                _ => Ok(socket),
+            });
         let mut socket = match secured {
             Ok(socket) => socket,
             Err(error) => return self.handle_failure(origin, address, error.into(), now),
@@ -238,6 +266,7 @@ impl Links {
         if mem::take(&mut self.may_accept) {
             self.accept(endpoint, now);
         }
+        self.polled.to_list().into_iter().for_each(|id| self.queue_read_if_ready(id));
         let queued = self.read_queue.len();
         for _ in 0..queued {
             let Some(id) = self.read_queue.pop_front() else { break };
@@ -252,7 +281,7 @@ impl Links {
     /// it is ready. That saves a spinning loop a system call. Returns whether anything happened.
     pub fn read_hot_link(&mut self, endpoint: &mut Endpoint) -> bool {
         let Some((id, HOT_STREAK..)) = self.streak else { return false };
-        self.read(id, endpoint, Now::read())
+        !self.polled.contains(id) && self.read(id, endpoint, Now::read())
     }
 
     /// Returns whether there were bytes, or the link has ended.
@@ -262,6 +291,9 @@ impl Links {
             Ok(_) => {
                 let before = self.streak.filter(|&(last, _)| last == id).map_or(0, |(_, len)| len);
                 self.streak = Some((id, before.saturating_add(1)));
+                self.polled.add_if(id, || {
+                    self.sockets.get_mut(id).is_some_and(|open| open.socket.begin_polling())
+                });
             }
             Err(error) => {
                 self.streak = None;
@@ -387,15 +419,22 @@ impl Links {
             Output::Finish(id) => {
                 self.sockets.get_mut(id).into_iter().for_each(|open| open.socket.finish())
             }
-            Output::Close(id) => _ = self.sockets.remove(id),
+            Output::Close(id) => {
+                self.sockets.remove(id);
+                self.polled.remove(id);
+            }
         }
     }
 }
 
-/// Without TLS, a peer's name is its own word.
+/// A peer's name is its own word, unless the node has TLS, or has rules and knows the peer's user.
 fn verify_name(state: &NodeState, socket: &dyn Socket, name: &Name) -> Result<(), String> {
     let tls = state.tls.lock().clone();
-    tls.map_or(Ok(()), |tls| tls.check_peer(socket.certificates(), name))
+    match (socket.user(), tls) {
+        (Some(user), tls) if tls.is_some() || state.has_rules => check_name_of_user(user, name),
+        (_, Some(tls)) => tls.check_peer(socket.certificates(), name),
+        (_, None) => Ok(()),
+    }
 }
 
 /// Writes until nothing is unsent, and counts the bytes in `sent`.

@@ -8,6 +8,7 @@ mod event_loop;
 mod idle;
 mod jobs;
 mod links;
+mod polled;
 mod poller;
 mod pool;
 mod state;

@@ -16,6 +16,8 @@ use crate::transport::{LISTENER, Readiness, connection_of};
 
 const WAKER: Token = Token(LISTENER.0 - 1);
 const ALARM: Token = Token(LISTENER.0 - 2);
+/// While every link is polled in shared memory, the kernel is asked only this often for callers and hang-ups.
+const KERNEL_GAP: Duration = Duration::from_millis(1);
 
 /// A poll, and the doorbell that ends a wait on it.
 pub(crate) fn new_poll() -> io::Result<(mio::Poll, Doorbell)> {
@@ -31,6 +33,7 @@ pub(crate) struct Poller {
     events: mio::Events,
     alarm: Alarm,
     idler: Idler,
+    kernel_asked_at: Instant,
 }
 
 impl Poller {
@@ -42,6 +45,7 @@ impl Poller {
             events: mio::Events::with_capacity(1024),
             alarm,
             idler: Idler::new(idle),
+            kernel_asked_at: Instant::now(),
         })
     }
 
@@ -106,29 +110,37 @@ impl Poller {
     }
 
     fn wait(&mut self, now: Instant, limit: Option<Instant>) -> io::Result<()> {
-        let Self { event_loop, poll, events, alarm, idler } = self;
+        let Self { event_loop, poll, events, alarm, idler, kernel_asked_at } = self;
+        let mut ask_kernel = |event_loop: &EventLoop, now: Instant| {
+            events.clear();
+            if !event_loop.polls_every_link() || now >= *kernel_asked_at + KERNEL_GAP {
+                *kernel_asked_at = now;
+                poll.poll(events, Some(Duration::ZERO))?;
+            }
+            Ok(!events.is_empty())
+        };
         if limit.is_some_and(|limit| now >= limit) || event_loop.has_work() {
-            return poll.poll(events, Some(Duration::ZERO));
+            return ask_kernel(event_loop, now).map(drop);
         }
         let deadline = earlier(limit, event_loop.poll_timeout());
         if deadline.is_some_and(|deadline| now >= deadline) {
-            return poll.poll(events, Some(Duration::ZERO));
+            return ask_kernel(event_loop, now).map(drop);
         }
         // The first look is always at every socket, so that a busy link starves no other.
         let mut has_looked = false;
-        let is_time_to_sleep = idler.spin(deadline, || {
+        let is_time_to_sleep = idler.spin(deadline, |now| {
             if mem::replace(&mut has_looked, true)
                 && (event_loop.has_work() || event_loop.read_hot_link())
             {
                 return Ok(true);
             }
-            poll.poll(events, Some(Duration::ZERO))?;
-            Ok(!events.is_empty() || event_loop.has_work())
+            Ok(ask_kernel(event_loop, now)? || event_loop.has_work())
         })?;
         if !is_time_to_sleep {
             return Ok(());
         }
         deadline.map_or(Ok(()), |deadline| alarm.ring_by(deadline))?;
+        event_loop.prepare_to_sleep();
         let bell = event_loop.state().context.bell();
         bell.park(|| poll.poll(events, event_loop.has_work().then_some(Duration::ZERO)))
     }

@@ -21,10 +21,17 @@ pub(crate) struct NodeState {
     pub tasks: Arc<TaskTable>,
     pub tls: Mutex<Option<Tls>>,
     pub scope: Scope,
+    /// Whether the application decides what each peer may do.
+    pub has_rules: bool,
 }
 
 impl NodeState {
-    pub fn new(context: Arc<Context>, tls: Option<Tls>, scope: Scope) -> Arc<Self> {
+    pub fn new(
+        context: Arc<Context>,
+        tls: Option<Tls>,
+        scope: Scope,
+        has_rules: bool,
+    ) -> Arc<Self> {
         Arc::new(Self {
             consumers: ConsumerTable::new(context.clone()),
             channels: ChannelTable::new(context.clone()),
@@ -33,6 +40,7 @@ impl NodeState {
             tasks: TaskTable::new(context.bell().clone()),
             tls: Mutex::new(tls),
             scope,
+            has_rules,
             context,
         })
     }

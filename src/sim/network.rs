@@ -2,13 +2,13 @@
 
 use std::collections::{BTreeSet, VecDeque};
 use std::io::{self, ErrorKind, IoSlice};
-use std::net::{SocketAddr, TcpStream};
+use std::net::TcpStream;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 
 use crate::proto::ConnectionId;
-use crate::transport::{Network, Readiness, Socket};
+use crate::transport::{Network, Readiness, Socket, Target};
 
 /// Every connection, and what each node has yet to be told. A node's port is its number.
 pub struct Wires {
@@ -139,7 +139,8 @@ impl Port {
 }
 
 impl Network for Port {
-    fn connect(&mut self, address: SocketAddr) -> io::Result<Box<dyn Socket>> {
+    fn connect(&mut self, target: &Target) -> io::Result<Box<dyn Socket>> {
+        let Target::Tcp(address) = target else { return Err(ErrorKind::Unsupported.into()) };
         let (mut wires, target) = (self.0.lock(), usize::from(address.port()));
         if !wires.is_listening[target] {
             return Err(ErrorKind::ConnectionRefused.into());
@@ -149,9 +150,9 @@ impl Network for Port {
         Ok(self.plug(connection, 0))
     }
 
-    fn accept(&mut self) -> io::Result<Option<(Box<dyn Socket>, SocketAddr)>> {
+    fn accept(&mut self) -> io::Result<Option<(Box<dyn Socket>, String)>> {
         let caller = self.0.lock().backlogs[self.1].pop_front();
-        Ok(caller.map(|connection| (self.plug(connection, 1), ([127, 0, 0, 1], 9).into())))
+        Ok(caller.map(|connection| (self.plug(connection, 1), "127.0.0.1:9".into())))
     }
 
     fn adopt(&mut self, _: TcpStream) -> io::Result<Box<dyn Socket>> {

@@ -51,7 +51,7 @@ impl Process {
         };
         let threads = Arc::new(ManualExecutor::default());
         let context = Context::new(Doorbell::new(|| ()), threads.clone(), host.clone(), rng);
-        let state = NodeState::new(context, None, Scope::Loopback);
+        let state = NodeState::new(context, None, Scope::Loopback, false);
         let resolver = Arc::new(|_: &str| Err(io::ErrorKind::Unsupported.into()));
         let settings = Settings { identity, max_links: 100, authorise: None, resolver };
         let event_loop =

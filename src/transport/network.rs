@@ -1,19 +1,21 @@
 //! What the loop needs of a network, so that it can run over a real one or a simulated one.
 
 use std::io::{self, IoSlice};
-use std::net::{SocketAddr, TcpStream};
+use std::net::TcpStream;
 
+use rustix::process::Uid;
 use rustls::pki_types::CertificateDer;
 
+use super::address::Target;
 use crate::proto::{ConnectionId, goodbye_bytes};
 
 /// Nothing here blocks.
 pub(crate) trait Network: Send {
     /// Starts to connect. The socket becomes writable, or fails a read or a write.
-    fn connect(&mut self, address: SocketAddr) -> io::Result<Box<dyn Socket>>;
+    fn connect(&mut self, target: &Target) -> io::Result<Box<dyn Socket>>;
 
-    /// The next connection that waits at any listener.
-    fn accept(&mut self) -> io::Result<Option<(Box<dyn Socket>, SocketAddr)>>;
+    /// The next connection that waits at any listener, and where it is from.
+    fn accept(&mut self) -> io::Result<Option<(Box<dyn Socket>, String)>>;
 
     fn adopt(&mut self, stream: TcpStream) -> io::Result<Box<dyn Socket>>;
 
@@ -24,6 +26,21 @@ pub(crate) trait Network: Send {
 pub(crate) trait Socket: Send {
     /// Has its readiness reported under `id`.
     fn watch(&mut self, id: ConnectionId) -> io::Result<()>;
+
+    /// Called when it has been reported as readable, or as hung up.
+    fn note_readable(&mut self) {}
+
+    /// Stops reporting input, if [`Self::has_input`] can find that with no system call. Returns whether it can.
+    fn begin_polling(&mut self) -> bool {
+        false
+    }
+
+    /// Has input reported again. What has come before this is not.
+    fn end_polling(&mut self) {}
+
+    fn has_input(&self) -> bool {
+        false
+    }
 
     /// A read that does not fill `buf` has taken all there is, except perhaps the stream's end.
     fn read(&mut self, buf: &mut [u8]) -> io::Result<usize>;
@@ -44,6 +61,11 @@ pub(crate) trait Socket: Send {
     /// What the peer has proved to be its own.
     fn certificates(&self) -> &[CertificateDer<'static>] {
         &[]
+    }
+
+    /// The peer's user, if it is on this host and the kernel vouches for that.
+    fn user(&self) -> Option<Uid> {
+        None
     }
 }
 

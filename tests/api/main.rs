@@ -17,6 +17,7 @@ mod history;
 #[cfg(feature = "jobs")]
 mod jobs;
 mod link_faults;
+mod local_links;
 mod peers;
 mod producer_sink;
 mod proxy;
