@@ -95,9 +95,12 @@ impl Links {
         self.sockets.get(id).is_some_and(|open| open.socket.has_input())
     }
 
-    /// Whether [`Self::has_input`] finds every link's input, with no help from the poller.
+    /// Whether [`Self::has_input`] finds all that the links wait for, with no help from the poller.
     pub fn are_all_polled(&self) -> bool {
-        !self.sockets.is_empty() && self.polled.len() == self.sockets.len()
+        let awaits_room = |id| self.sockets.get(id).is_some_and(|open| !open.is_writable);
+        !self.sockets.is_empty()
+            && self.polled.len() == self.sockets.len()
+            && !self.polled.any(awaits_room)
     }
 
     /// Has every link's input end a sleep.

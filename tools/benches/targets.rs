@@ -23,41 +23,67 @@ const fn p50(target: &'static str) -> Figure {
     ("p50, µs", "/latency_us/p50", "/control/latency_us/p50", target)
 }
 
-const TWO_SYNCS: &str = "/control/latency_us/p50 /disk_control_sync_us /disk_control_sync_us";
+const fn p99(target: &'static str) -> Figure {
+    ("p99, µs", "/latency_us/p99", "/control/latency_us/p99", target)
+}
 
-const CASES: [(&str, &[&str], &[Figure]); 9] = [
-    ("64 B", &[], &[throughput("≥ 0.5")]),
-    ("64 B in groups of 64", &["--group", "64"], &[throughput("≥ 0.8")]),
-    ("1 KiB", &["--size", "1KiB"], &[throughput("≥ 0.8")]),
-    ("1 KiB, TLS", &["--size", "1KiB", "--tls"], &[throughput("≥ 0.8")]),
-    (
-        "round trip, inline",
-        &["--ping", "--inline"],
-        &[p50("≤ 1.3"), ("p99, µs", "/latency_us/p99", "/control/latency_us/p99", "≤ 1.3")],
-    ),
-    ("round trip, pooled", &["--ping"], &[p50("≤ 3")]),
+const TWO_SYNCS: &str = "/control/latency_us/p50 /disk_control_sync_us /disk_control_sync_us";
+const BY_DEFAULT: &[Figure] = &[
+    ("p50 against spinning, µs", "/latency_us/p50", "/spinning_control/latency_us/p50", ""),
+    ("p50 against sleeping, µs", "/latency_us/p50", "/control/latency_us/p50", ""),
+];
+
+/// A name, the arguments of `load`, and the figures. `DIR` stands for a directory on the disk.
+const CASES: [(&str, &str, &[Figure]); 16] = [
+    ("64 B", "", &[throughput("≥ 0.7")]),
+    ("64 B in groups of 64", "--group 64", &[throughput("≥ 0.95")]),
+    ("1 KiB", "--size 1KiB", &[throughput("≥ 0.95")]),
+    ("1 KiB, TLS", "--size 1KiB --tls", &[throughput("≥ 0.85")]),
     (
         "1 KiB, disk ring",
-        &["--size", "1KiB", "--ring", SCRATCH],
+        "--size 1KiB --ring DIR",
         &[("bytes/s", "/bytes_per_s", "/disk_control_bytes_per_s", "≥ 0.6")],
     ),
+    ("round trip, spinning, inline", "--ping --inline --idle spin", &[p50("≤ 1.25"), p99("≤ 1.5")]),
+    ("round trip, sleeping, inline", "--ping --inline --idle block", &[p50("≤ 1.1")]),
+    ("round trip, sleeping, pooled", "--ping --idle block", &[p50("≤ 2")]),
+    ("round trip, by default, inline", "--ping --inline", BY_DEFAULT),
+    ("round trip, by default, pooled", "--ping", BY_DEFAULT),
     (
-        "round trip, inline, eager disk rings",
-        &["--ping", "--inline", "--ring", SCRATCH, "--release", "eager"],
+        "round trip, sleeping, inline, eager disk rings",
+        "--ping --inline --idle block --ring DIR --release eager",
         &[p50("≤ 1.5")],
     ),
     (
-        "round trip, inline, synced disk rings",
-        &["--ping", "--inline", "--ring", SCRATCH],
-        &[("p50, µs", "/latency_us/p50", TWO_SYNCS, "≤ 1.5")],
+        "round trip, sleeping, inline, synced disk rings",
+        "--ping --inline --idle block --ring DIR",
+        &[("p50, µs", "/latency_us/p50", TWO_SYNCS, "≤ 1.3")],
     ),
+    (
+        "one host: round trip, spinning, unix",
+        "--ping --inline --idle spin --transport unix",
+        &[p50("")],
+    ),
+    (
+        "one host: round trip, spinning, shm",
+        "--ping --inline --idle spin --transport shm",
+        &[p50("≤ 0.25"), p99("")],
+    ),
+    ("one host: 64 B, shm", "--transport shm", &[throughput("")]),
+    ("one host: 1 KiB, shm", "--size 1KiB --transport shm", &[throughput("")]),
 ];
+
+fn run(args: &str) -> serde_json::Value {
+    load(&Vec::from_iter(
+        args.split_whitespace().map(|arg| if arg == "DIR" { SCRATCH } else { arg }),
+    ))
+}
 
 fn main() {
     let filter = std::env::args().skip(1).find(|arg| !arg.starts_with('-')).unwrap_or_default();
     let cases = Vec::from_iter(CASES.iter().filter(|case| case.0.contains(&filter)));
     let results = Vec::from_iter(
-        (0..common::rounds()).map(|_| Vec::from_iter(cases.iter().map(|case| load(case.1)))),
+        (0..common::rounds()).map(|_| Vec::from_iter(cases.iter().map(|case| run(case.1)))),
     );
     println!("| case | figure | oncewire | control | ratio | quartiles | target |");
     for (number, (case, _, figures)) in cases.iter().enumerate() {

@@ -3,12 +3,12 @@
 use anyhow::bail;
 use oncewire::{Node, NodeBuilder};
 
-use crate::admin;
 use crate::args::{Linking, Usage};
 use crate::config::{RuleSource, Rules};
 use crate::console::{Console, say};
 use crate::reload::LiveRules;
 use crate::security::{Files, Security};
+use crate::{admin, units};
 
 impl Linking {
     /// The default name is the same at each run, so that a restart takes its predecessor's place.
@@ -58,14 +58,19 @@ impl Linking {
         let watched = Files::of(&self.addresses).map(|files| (files.stamp(), files));
         let rules = LiveRules::read(rules)?;
         let security = self.check(rules.current().as_ref())?;
-        if rules.current().is_some() && security.tls.is_none() {
+        let mut addresses = self.addresses.listen.iter().chain(&self.addresses.connect);
+        let uses_tcp = addresses.any(|address| units::socket_path(address).is_none());
+        if rules.current().is_some() && security.tls.is_none() && uses_tcp {
             say("without TLS a peer can give any name, so the rules guard only against mistakes");
         }
         let builder = rules.enforce(self.builder(role, &security));
         let builder = self.addresses.listen.iter().fold(builder, NodeBuilder::listen);
         let node = self.addresses.connect.iter().fold(builder, NodeBuilder::connect).spawn()?;
         self.retire.iter().try_for_each(|producer| node.retire(producer))?;
-        for (address, asked) in node.local_addrs().iter().zip(&self.addresses.listen) {
+        let (paths, ports): (Vec<_>, Vec<_>) =
+            self.addresses.listen.iter().partition(|address| units::socket_path(address).is_some());
+        paths.iter().for_each(|address| console.remark(format_args!("listening on {address}")));
+        for (address, asked) in node.local_addrs().iter().zip(ports) {
             console.bound(asked, format_args!("listening on {address}"));
         }
         watched.into_iter().try_for_each(|(stamp, files)| files.watch(stamp, node.lend()))?;

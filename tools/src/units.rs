@@ -1,6 +1,7 @@
 //! Sizes, rates, times and addresses as people type them.
 
 use std::ops::RangeInclusive;
+use std::path::Path;
 use std::time::{Duration, SystemTime};
 
 use oncewire::{Seq, Start};
@@ -106,7 +107,21 @@ pub fn start(text: &str) -> Result<Start, String> {
     })
 }
 
+/// Where a node listens, or what it dials.
 pub fn address(text: &str) -> Result<String, String> {
+    if socket_path(text.trim()).is_some() {
+        return Ok(text.trim().into());
+    }
+    host_and_port(text).map_err(|way_out| way_out + ", or unix:PATH or shm:PATH")
+}
+
+/// The path in an address of the form `unix:PATH` or `shm:PATH`. After a host of such a name comes a port.
+pub fn socket_path(address: &str) -> Option<&Path> {
+    let path = address.strip_prefix("unix:").or(address.strip_prefix("shm:"))?;
+    (!path.is_empty() && path.parse::<u16>().is_err()).then(|| Path::new(path))
+}
+
+pub fn host_and_port(text: &str) -> Result<String, String> {
     match text.trim().rsplit_once(':') {
         Some((host, port))
             if !host.is_empty() && !host.contains(['/', ' ']) && port.parse::<u16>().is_ok() =>

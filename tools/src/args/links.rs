@@ -12,10 +12,10 @@ use crate::units;
 #[derive(Args, Clone)]
 #[command(next_help_heading = "Links")]
 pub struct Addresses {
-    /// Accept links on HOST:PORT (repeatable)
+    /// Accept links on HOST:PORT, or within this host on unix:PATH or shm:PATH (repeatable)
     #[arg(long, value_name = "ADDR", value_parser = units::address)]
     pub listen: Vec<String>,
-    /// Dial HOST:PORT, and keep trying until it answers (repeatable)
+    /// Dial such an address, and keep trying until it answers (repeatable)
     #[arg(long, value_name = "ADDR", value_parser = units::address)]
     pub connect: Vec<String>,
     /// Use TLS, with this certificate in PEM; `oncewire cert` makes one
@@ -69,7 +69,7 @@ pub struct Linking {
     #[arg(long, value_name = "FILE")]
     pub rules: Option<PathBuf>,
     /// Serve /metrics for Prometheus, and /healthz, over plain HTTP on HOST:PORT
-    #[arg(long, value_name = "ADDR", value_parser = units::address)]
+    #[arg(long, value_name = "ADDR", value_parser = units::host_and_port)]
     pub metrics: Option<String>,
     /// Let the peers whose rules say so administer this node over their links
     #[arg(long, requires = "cert")]

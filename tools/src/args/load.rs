@@ -1,6 +1,6 @@
 //! The arguments of `load` and `serve`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use clap::{ArgGroup, Args, ValueEnum};
@@ -29,9 +29,12 @@ pub struct Load {
     /// Drive the nodes from the calling threads, and commit inline
     #[arg(long)]
     pub inline: bool,
-    /// How the nodes wait for work, and so does a --ping's control [default: they spin briefly, and then sleep]
+    /// How the nodes wait for work, and so does the control [default: they spin briefly, and then sleep]
     #[arg(long, value_name = "HOW")]
     pub idle: Option<Idle>,
+    /// How the processes on this host are linked; the control is always TCP
+    #[arg(long, value_name = "KIND", default_value = "tcp", conflicts_with_all = ["listen", "connect", "tls", "cert"])]
+    pub transport: Transport,
     /// Keep the rings on disk, in a directory below DIR that is removed afterwards
     #[arg(long, value_name = "DIR")]
     pub ring: Option<PathBuf>,
@@ -98,6 +101,30 @@ pub enum Idle {
     Spin,
 }
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Transport {
+    /// TCP on loopback
+    #[default]
+    Tcp,
+    /// A Unix socket
+    Unix,
+    /// Shared memory
+    Shm,
+}
+
+impl Transport {
+    /// Where the node of this name listens, unless that is on a port.
+    pub fn address_in(self, dir: &Path, node: &str) -> Option<String> {
+        let scheme = match self {
+            Self::Tcp => return None,
+            Self::Unix => "unix",
+            Self::Shm => "shm",
+        };
+        Some(format!("{scheme}:{}", dir.join(node).display()))
+    }
+}
+
 #[derive(Args)]
 #[command(next_help_heading = "Replica sets", group(ArgGroup::new("disruption").requires("replicas")))]
 pub struct SetLoad {
@@ -140,6 +167,9 @@ pub struct Serve {
     /// End when stdin does, so as not to outlive the `load` that started this
     #[arg(long, hide = true)]
     pub child: bool,
+    /// Where its nodes listen, if that `load` links them without TCP
+    #[arg(long, hide = true, requires = "child")]
+    pub sockets: Option<PathBuf>,
     #[command(flatten)]
     pub addresses: Addresses,
 }

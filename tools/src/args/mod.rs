@@ -15,7 +15,7 @@ use clap::{ArgGroup, Args, Parser, Subcommand, ValueEnum};
 
 pub use self::dispatch::{Dead, Expected, Queue, QueueRules, Replay, Work};
 pub use self::links::{Addresses, Linking, Target};
-pub use self::load::{Idle, Load, Serve, SetLoad};
+pub use self::load::{Idle, Load, Serve, SetLoad, Transport};
 pub use self::operate::{Cert, Completions, Forget, Retire, Run, Status};
 pub use self::repair::{
     Demote, Export, Inspect, Mend, Promote, Resize, Resolve, Skip, Stuck, Verify,

@@ -1,7 +1,6 @@
-//! A blocking rustls stream for the control. It measures encryption, so its certificate is made on the spot.
+//! A rustls stream for the control. It measures encryption, so its certificate is made on the spot.
 
-use std::io;
-use std::net::TcpStream;
+use std::io::{self, Read, Write};
 use std::sync::Arc;
 
 use rustls::crypto::CryptoProvider;
@@ -18,8 +17,8 @@ fn provider() -> Arc<CryptoProvider> {
     Arc::new(rustls::crypto::ring::default_provider())
 }
 
-pub fn near(stream: TcpStream) -> io::Result<StreamOwned<ClientConnection, TcpStream>> {
-    let (certificate, mut roots) = (read_message::<Vec<u8>>(&stream)?, RootCertStore::empty());
+pub fn near<S: Read + Write>(mut stream: S) -> io::Result<StreamOwned<ClientConnection, S>> {
+    let (certificate, mut roots) = (read_message::<Vec<u8>>(&mut stream)?, RootCertStore::empty());
     let connect = || -> anyhow::Result<_> {
         roots.add(certificate.into())?;
         let config = ClientConfig::builder_with_provider(provider())
@@ -32,10 +31,10 @@ pub fn near(stream: TcpStream) -> io::Result<StreamOwned<ClientConnection, TcpSt
     Ok(StreamOwned::new(connect().map_err(io::Error::other)?, stream))
 }
 
-pub fn far(stream: TcpStream) -> io::Result<StreamOwned<ServerConnection, TcpStream>> {
-    let accept = || -> anyhow::Result<_> {
+pub fn far<S: Read + Write>(mut stream: S) -> io::Result<StreamOwned<ServerConnection, S>> {
+    let mut accept = || -> anyhow::Result<_> {
         let made = rcgen::generate_simple_self_signed([NAME.into()])?;
-        write_message(&stream, &made.cert.der().to_vec())?;
+        write_message(&mut stream, &made.cert.der().to_vec())?;
         let config = ServerConfig::builder_with_provider(provider())
             .with_safe_default_protocol_versions()?;
         let key = rustls::pki_types::PrivateKeyDer::Pkcs8(made.signing_key.serialize_der().into());

@@ -6,18 +6,18 @@
 //! credit or commit. Under TLS a stream goes through bare rustls, and a ping stays raw.
 
 use std::io::{self, BufReader, Read, Write};
-use std::net::{Shutdown, TcpStream};
-use std::time::{Duration, Instant};
+use std::net::TcpStream;
+use std::time::Instant;
 
-use mio::{Events, Interest, Poll, Token};
 use socket2::SockRef;
 
+use super::bare_socket::{PingSocket, SILENCE, StreamSocket};
 use super::bare_tls;
 use super::exchange::{read_message, write_message};
 use super::pace::{Next, Pace};
 use super::payload::wall_ns;
 use super::plan::Plan;
-use super::report::Measured;
+use super::report::Control;
 use super::tally::Tally;
 use crate::args::Idle;
 use crate::signals;
@@ -25,7 +25,8 @@ use crate::signals;
 const WRITE_LEN: usize = 256 << 10;
 /// Before each write: the length of its records, their CRC, and when the first was due.
 const HEADER_LEN: usize = 16;
-const SILENCE: Duration = Duration::from_secs(5);
+/// A ping that begins with this has the far end spin for the next.
+const SPIN: u8 = 1;
 
 /// On loopback, buffers that stay in the cache are faster than the ones that Linux grows.
 fn tune(stream: &TcpStream) -> io::Result<()> {
@@ -37,16 +38,23 @@ fn tune(stream: &TcpStream) -> io::Result<()> {
     stream.set_write_timeout(Some(SILENCE))
 }
 
-pub fn run_near(plan: &Plan, stream: TcpStream) -> io::Result<Measured> {
+pub fn run_near(plan: &Plan, stream: TcpStream) -> io::Result<Vec<Control>> {
     tune(&stream)?;
-    let offset_ns = clock_offset_ns(&stream)?;
-    let start = Instant::now();
-    let tally = match (plan.ping, plan.tls) {
-        (true, _) => ping(plan, stream)?,
-        (false, true) => pour(plan, bare_tls::near(stream)?, offset_ns)?,
-        (false, false) => pour(plan, stream, offset_ns)?,
+    let (offset_ns, idles) = (clock_offset_ns(&stream)?, plan.control_idles());
+    if plan.ping {
+        let mut wire = PingSocket::new(stream)?;
+        let run = |&idle| Control::time(Some(idle), || ping(plan, idle, &mut wire));
+        return idles.iter().map(run).collect();
+    }
+    let stream = StreamSocket::new(stream, idles[0])?;
+    let run = || {
+        if plan.tls {
+            pour(plan, bare_tls::near(stream)?, offset_ns)
+        } else {
+            pour(plan, stream, offset_ns)
+        }
     };
-    Ok(Measured { tally, elapsed: start.elapsed() })
+    Ok(vec![Control::time(Some(idles[0]), run)?])
 }
 
 pub fn run_far(plan: &Plan, mut stream: TcpStream) -> io::Result<()> {
@@ -56,10 +64,12 @@ pub fn run_far(plan: &Plan, mut stream: TcpStream) -> io::Result<()> {
         stream.write_all(&wall_ns().to_le_bytes())?;
     }
     if !plan.ping {
+        let stream = StreamSocket::new(stream, plan.control_idles()[0])?;
         return if plan.tls { drain(plan, bare_tls::far(stream)?) } else { drain(plan, stream) };
     }
-    let (mut wire, mut message) = (Wire::new(stream, plan)?, vec![0; plan.size.max(1) as usize]);
+    let (mut wire, mut message) = (PingSocket::new(stream)?, vec![0; plan.size.max(1) as usize]);
     while wire.receive(&mut message)? && !signals::should_stop() {
+        wire.set_idle(if message[0] == SPIN { Idle::Spin } else { Idle::Block })?;
         wire.send(&message)?;
     }
     Ok(())
@@ -149,8 +159,9 @@ fn drain(plan: &Plan, stream: impl Read + Write) -> io::Result<()> {
     write_message(input.get_mut(), &tally).and_then(|()| input.get_mut().flush())
 }
 
-fn ping(plan: &Plan, stream: TcpStream) -> io::Result<Tally> {
-    let (mut wire, mut message) = (Wire::new(stream, plan)?, vec![0; plan.size.max(1) as usize]);
+fn ping(plan: &Plan, idle: Idle, wire: &mut PingSocket) -> io::Result<Tally> {
+    let mut message = vec![if idle == Idle::Spin { SPIN } else { 0 }; plan.size.max(1) as usize];
+    wire.set_idle(idle)?;
     let (mut tally, start) = (Tally::default(), Instant::now());
     let mut sent = start;
     while sent - start < plan.control_duration() && !signals::should_stop() {
@@ -162,64 +173,5 @@ fn ping(plan: &Plan, stream: TcpStream) -> io::Result<Tally> {
         tally.latency.record((now - sent).as_nanos() as u64);
         (sent, tally.ops) = (now, tally.ops + 1);
     }
-    wire.stream.shutdown(Shutdown::Write).map(|()| tally)
-}
-
-/// A socket that is waited on with mio, unless it spins.
-struct Wire {
-    stream: mio::net::TcpStream,
-    poll: Poll,
-    events: Events,
-    spins: bool,
-}
-
-impl Wire {
-    fn new(stream: TcpStream, plan: &Plan) -> io::Result<Self> {
-        stream.set_nonblocking(true)?;
-        let (mut stream, poll) = (mio::net::TcpStream::from_std(stream), Poll::new()?);
-        let spins = plan.idle == Some(Idle::Spin);
-        if !spins {
-            let interest = Interest::READABLE | Interest::WRITABLE;
-            poll.registry().register(&mut stream, Token(0), interest)?;
-        }
-        Ok(Self { stream, poll, events: Events::with_capacity(1), spins })
-    }
-
-    /// `since` is when it first had to spin for this message.
-    fn wait(&mut self, since: &mut Option<Instant>) -> io::Result<()> {
-        if self.spins {
-            let is_silent = since.get_or_insert_with(Instant::now).elapsed() > SILENCE;
-            return if is_silent { Err(io::ErrorKind::TimedOut.into()) } else { Ok(()) };
-        }
-        match self.poll.poll(&mut self.events, Some(SILENCE)) {
-            Ok(()) if self.events.is_empty() => Err(io::ErrorKind::TimedOut.into()),
-            Err(error) if error.kind() == io::ErrorKind::Interrupted => Ok(()),
-            outcome => outcome,
-        }
-    }
-
-    fn send(&mut self, mut message: &[u8]) -> io::Result<()> {
-        let mut since = None;
-        while !message.is_empty() {
-            match self.stream.write(message) {
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => self.wait(&mut since)?,
-                written => message = &message[written?..],
-            }
-        }
-        Ok(())
-    }
-
-    /// Returns false at the end of the stream.
-    fn receive(&mut self, mut message: &mut [u8]) -> io::Result<bool> {
-        let mut since = None;
-        while !message.is_empty() {
-            self.wait(&mut since)?;
-            match self.stream.read(message) {
-                Ok(0) => return Ok(false),
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
-                read => message = &mut message[read?..],
-            }
-        }
-        Ok(true)
-    }
+    Ok(tally)
 }

@@ -8,7 +8,7 @@ use std::io::{self, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
 use std::time::{Duration, Instant};
 
-use anyhow::Context;
+use anyhow::{Context, bail};
 use oncewire::Side;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde::de::DeserializeOwned;
@@ -16,8 +16,9 @@ use serde::{Deserialize, Serialize};
 
 use super::plan::Plan;
 use super::station::Station;
-use crate::args::Addresses;
+use crate::args::{Addresses, Transport, Usage};
 use crate::console::Console;
+use crate::units;
 
 const MAGIC: &[u8; 8] = b"onceload";
 const MAX_MESSAGE: u32 = 2 << 20;
@@ -122,6 +123,12 @@ pub struct Listeners(Vec<TcpListener>);
 
 impl Listeners {
     pub fn bind(addresses: &Addresses, console: &Console) -> anyhow::Result<Self> {
+        let mut all = addresses.listen.iter().chain(&addresses.connect);
+        if let Some(address) = all.find(|address| units::socket_path(address).is_some()) {
+            bail!(Usage(format!(
+                "`load` and `serve` meet over TCP, and not at {address}: within one host, run `oncewire load --transport unix` or `shm`"
+            )));
+        }
         let mut listeners = Self(Vec::new());
         for address in &addresses.listen {
             console.bound(address, format_args!("listening on {}", listeners.add(address)?));
@@ -241,7 +248,10 @@ impl Switchboard {
             self.dialled.clear();
             return Ok(true);
         }
-        for (producer, consumer) in self.plan.links() {
+        // Without TCP, the nodes dial each other by themselves.
+        for (producer, consumer) in
+            self.plan.links().filter(|_| self.plan.transport == Transport::Tcp)
+        {
             let (Some(address), Some((station, peer))) =
                 (&self.dials, self.ends(producer, consumer))
             else {

@@ -2,15 +2,15 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::net::{SocketAddr, TcpStream};
+use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use oncewire::{
-    Checkpoint, Draft, Event, Fault, Group, LinkError, MIB, MemorySink, Node, Op, Producer, Ring,
-    Sink,
+    Checkpoint, Draft, Event, Fault, Group, LinkError, MIB, MemorySink, Node, NodeBuilder, Op,
+    Producer, Ring, Sink,
 };
 
 use super::control;
@@ -19,7 +19,7 @@ use super::payload::{END, Payloads};
 use super::plan::{self, Plan};
 use super::station::{Post, Station};
 use super::tally::Checker;
-use crate::args::{Addresses, Serve};
+use crate::args::{Serve, Transport};
 use crate::console::Console;
 use crate::security::Security;
 use crate::service::Service;
@@ -38,12 +38,15 @@ pub fn serve(args: &Serve) -> anyhow::Result<()> {
     let mut service = Service::ready();
     while service.goes_on() {
         console.progress(|| "waiting for `oncewire load`".into());
-        let Some((plan, dials)) = meet(&listeners, &args.addresses, &console) else { continue };
+        let Some((plan, dials)) = meet(&listeners, args, &console) else { continue };
         console.progress(|| "serving a test".into());
         let dir = args.ring.as_deref().filter(|_| plan.on_disk && plan.ping);
+        if plan.control {
+            serve_control(plan, dials.as_deref(), &listeners);
+        }
         // Certificates are read anew for each test.
         match Security::new(&args.addresses)
-            .and_then(|security| Test::start(plan, dials, dir, &security))
+            .and_then(|security| Test::start(plan, dials, dir, args.sockets.as_deref(), &security))
             .and_then(|test| test.run(&listeners))
         {
             Err(error) if args.child && !signals::should_stop() => return Err(error),
@@ -57,12 +60,12 @@ pub fn serve(args: &Serve) -> anyhow::Result<()> {
 }
 
 /// Looks once for a near end. Returns its plan, and its address if it is this end that dials.
-fn meet(
-    listeners: &Listeners,
-    own: &Addresses,
-    console: &Console,
-) -> Option<(Plan, Option<String>)> {
+fn meet(listeners: &Listeners, args: &Serve, console: &Console) -> Option<(Plan, Option<String>)> {
+    let (own, is_child) = (&args.addresses, args.child);
     let check = |plan: Plan| match plan.tls == own.cert.is_some() {
+        true if plan.transport != Transport::Tcp && !is_child => {
+            Err("it links over TCP only".into())
+        }
         true => plan.check(),
         false => Err("only one end has TLS: give both --cert, or neither".into()),
     };
@@ -90,6 +93,27 @@ fn meet(
     if let Answer::Accepted(plan) = answer { Some((plan, None)) } else { None }
 }
 
+/// It comes before the nodes are started, as those may spin. A failure shows at the near end, which tells of it.
+fn serve_control(plan: Plan, dials: Option<&str>, listeners: &Listeners) {
+    let (wanted, start) = (Call::Control { token: plan.token }, Instant::now());
+    while start.elapsed() < exchange::MAX_OUTAGE && !signals::should_stop() {
+        if let Some(Ok((stream, Answer::Accepted(_)))) =
+            dials.map(|address| exchange::call(address, wanted))
+        {
+            return drop(control::run_far(&plan, stream));
+        }
+        let Some((stream, call)) = listeners.next_call(TICK) else { continue };
+        let is_ours = call == wanted || call == Call::Propose(plan);
+        let answer = if is_ours { Answer::Accepted(plan) } else { Answer::Busy };
+        match (exchange::write_message(&stream, &answer), call) {
+            (Ok(()), _) if call == wanted => return drop(control::run_far(&plan, stream)),
+            // The near end has given up on the control.
+            (_, Call::Link { token, .. }) if token == plan.token => return,
+            _ => {}
+        }
+    }
+}
+
 struct Test {
     board: Switchboard,
     /// How many stations have their consumers running.
@@ -102,6 +126,7 @@ impl Test {
         plan: Plan,
         dials: Option<String>,
         dir: Option<&Path>,
+        sockets: Option<&Path>,
         security: &Security,
     ) -> anyhow::Result<Self> {
         let scratch = dir.map(plan::scratch).transpose()?;
@@ -111,8 +136,10 @@ impl Test {
             let (checker, ready) =
                 (Checker::new(payloads.clone(), plan.producers, plan.step()), ready.clone());
             let dir = scratch.as_ref().map(|scratch| scratch.path().to_owned());
+            let name = far_name(consumer);
+            let address = sockets.and_then(|dir| plan.transport.address_in(dir, &name));
             board.stations.push(Station::start(
-                plan.node(&far_name(consumer), security),
+                address.into_iter().fold(plan.node(&name, security), NodeBuilder::listen),
                 plan.inline,
                 move |post| {
                     consume(plan, consumer, checker, dir, post)?;
@@ -132,17 +159,6 @@ impl Test {
             self.board.stations.iter_mut().try_for_each(Station::check)?;
             std::thread::sleep(TICK / 50);
         }
-        let control = Call::Control { token: plan.token };
-        if let Some(address) = self.board.dials.clone().filter(|_| plan.control) {
-            let start = Instant::now();
-            while start.elapsed() < exchange::MAX_OUTAGE && !signals::should_stop() {
-                if let Ok((stream, Answer::Accepted(_))) = exchange::call(&address, control) {
-                    self.control(stream);
-                    break;
-                }
-                std::thread::sleep(TICK);
-            }
-        }
         let mut tended_at = None::<Instant>;
         while !signals::should_stop() {
             if tended_at.is_none_or(|at| at.elapsed() >= TICK) {
@@ -153,12 +169,6 @@ impl Test {
                 tended_at = Some(Instant::now());
             }
             match listeners.next_call(TICK) {
-                Some((stream, call))
-                    if call == control
-                        && exchange::write_message(&stream, &Answer::Accepted(plan)).is_ok() =>
-                {
-                    self.control(stream);
-                }
                 // The answer to its proposal was lost.
                 Some((stream, call)) if call == Call::Propose(plan) => {
                     drop(exchange::write_message(&stream, &Answer::Accepted(plan)))
@@ -168,12 +178,6 @@ impl Test {
             }
         }
         Ok(())
-    }
-
-    /// A failure shows at the near end, which tells of it.
-    fn control(&mut self, stream: TcpStream) {
-        let _ = control::run_far(&self.board.plan, stream);
-        self.board.excuse();
     }
 
     fn has_heard_goodbye(&self) -> bool {
@@ -255,8 +259,8 @@ impl Sink for Judge {
     fn commit(&mut self, group: Group<'_>) -> Result<(), Fault> {
         // At the first commit the only heartbeats so far have crossed an idle link.
         if let Some(peer) = self.node.take().and_then(|node| node.peers().pop()) {
-            let is_local =
-                peer.address.parse().is_ok_and(|address: SocketAddr| address.ip().is_loopback());
+            let is_local = crate::units::socket_path(&peer.address).is_some()
+                || peer.address.parse().is_ok_and(|address: SocketAddr| address.ip().is_loopback());
             self.checker.clock_offset_ns =
                 peer.clock_offset_us.filter(|_| !is_local).unwrap_or(0).saturating_mul(1000);
         }

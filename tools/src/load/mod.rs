@@ -6,11 +6,13 @@
 //!
 //! With `--replicas` there are no such ends, but a process for each member of a `set`.
 
+mod bare_socket;
 mod bare_tls;
 mod control;
 mod disk;
 mod exchange;
 mod far;
+mod machine;
 mod near;
 mod pace;
 mod page;

@@ -40,11 +40,11 @@ enum Logarithmic {
 pub fn html(reports: &[Report], verdict: &Verdict<'_>) -> anyhow::Result<String> {
     let lines = |points: fn(&Report, &Measured) -> Vec<(f64, f64)>| {
         let both = reports.iter().zip(COLOURS.iter().cycle()).flat_map(|(report, colour)| {
-            let control = report.control.as_ref().map(|control| {
+            let control = report.controls.iter().zip([0.4, 0.7]).map(move |(control, opacity)| {
                 (
-                    format!("{}, {}", report.label(), report.control_name()),
-                    colour.mix(0.4).stroke_width(1),
-                    points(report, control),
+                    format!("{}, {}", report.label(), report.control_name(control)),
+                    colour.mix(opacity).stroke_width(1),
+                    points(report, &control.measured),
                 )
             });
             [(report.label(), colour.stroke_width(2), points(report, &report.oncewire))]
@@ -201,12 +201,9 @@ pub fn histogram_log(reports: &[Report], began: SystemTime) -> anyhow::Result<Ve
         .with_max_value_divisor(1e6)
         .begin_log_with(&mut log, &mut serializer)?;
     for report in reports {
-        for (who, measured) in report
-            .control
-            .iter()
-            .map(|control| ("control", control))
-            .chain([("oncewire", &report.oncewire)])
-        {
+        let controls = report.controls.iter().rev().zip(["control", "spinning-control"]).rev();
+        let controls = controls.map(|(control, who)| (who, &control.measured));
+        for (who, measured) in controls.chain([("oncewire", &report.oncewire)]) {
             let tag = format!(
                 "{who}-{}B-{}",
                 report.plan.size,

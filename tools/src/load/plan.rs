@@ -6,7 +6,7 @@ use std::time::Duration;
 use oncewire::{KIB, MAX_RECORD, MIB, NodeBuilder, Ring, RingError};
 use serde::{Deserialize, Serialize};
 
-use crate::args::{Idle, Load, Release};
+use crate::args::{Idle, Load, Release, Transport};
 use crate::security::Security;
 
 const MAX_NODES: u64 = 2000;
@@ -28,6 +28,8 @@ pub struct Plan {
     pub ping: bool,
     pub inline: bool,
     pub idle: Option<Idle>,
+    #[serde(default)]
+    pub transport: Transport,
     pub on_disk: bool,
     pub eager: bool,
     pub producers: u64,
@@ -50,6 +52,7 @@ impl Plan {
             ping,
             inline,
             idle: args.idle,
+            transport: args.transport,
             on_disk,
             eager: args.release == Release::Eager,
             producers,
@@ -111,6 +114,15 @@ impl Plan {
             Some(Idle::Block) => oncewire::Idle::Block,
             Some(Idle::Spin) => oncewire::Idle::Spin,
         })
+    }
+
+    /// The ways in which the controls wait, in their order. Nodes that choose for themselves get both for a ping.
+    pub fn control_idles(&self) -> &'static [Idle] {
+        match self.idle {
+            Some(Idle::Spin) => &[Idle::Spin],
+            None if self.ping => &[Idle::Spin, Idle::Block],
+            None | Some(Idle::Block) => &[Idle::Block],
+        }
     }
 
     /// How long a control runs.

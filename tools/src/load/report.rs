@@ -1,15 +1,16 @@
 //! The results of a test, for people and as JSON.
 
-use std::fmt;
-use std::time::Duration;
+use std::time::{Duration, Instant};
+use std::{fmt, io};
 
 use indicatif::HumanCount;
 use serde_json::{Value, json};
 
-use super::pace;
 use super::plan::Plan;
 use super::tally::Tally;
 use super::verify::Faults;
+use super::{machine, pace};
+use crate::args::{Idle, Transport};
 
 const PERCENTILES: [(&str, f64); 4] = [("p50", 0.5), ("p99", 0.99), ("p999", 0.999), ("max", 1.0)];
 
@@ -38,15 +39,31 @@ impl Measured {
     }
 }
 
+/// The same load with no oncewire in it.
+pub struct Control {
+    /// `None` is a brief spin before each sleep, as a node does by default.
+    pub idle: Option<Idle>,
+    pub measured: Measured,
+}
+
+impl Control {
+    pub fn time(idle: Option<Idle>, run: impl FnOnce() -> io::Result<Tally>) -> io::Result<Self> {
+        let start = Instant::now();
+        Ok(Self { idle, measured: Measured { tally: run()?, elapsed: start.elapsed() } })
+    }
+}
+
 pub struct Report {
     pub plan: Plan,
     pub oncewire: Measured,
-    pub control: Option<Measured>,
+    /// If there are two, the first spins and the last sleeps.
+    pub controls: Vec<Control>,
     pub disk_bytes_per_s: Option<f64>,
     pub sync_time: Option<Duration>,
     /// Where the other end was, and the round trip to it when the two met.
     pub peer: Option<String>,
     pub round_trip: Duration,
+    pub is_on_one_host: bool,
     /// Whether a signal cut it short.
     pub was_stopped: bool,
     pub set: Option<SetFigures>,
@@ -67,11 +84,12 @@ impl Report {
         Self {
             plan,
             oncewire: Measured::default(),
-            control: None,
+            controls: Vec::new(),
             disk_bytes_per_s: None,
             sync_time: None,
             peer: None,
             round_trip: Duration::ZERO,
+            is_on_one_host: true,
             was_stopped: false,
             set: None,
         }
@@ -109,8 +127,31 @@ impl Report {
         })
     }
 
-    pub fn control_name(&self) -> &'static str {
-        if self.plan.tls && !self.plan.ping { "bare rustls" } else { "raw TCP" }
+    pub fn control_name(&self, control: &Control) -> String {
+        let what = if self.plan.tls && !self.plan.ping { "bare rustls" } else { "raw TCP" };
+        match control.idle {
+            Some(Idle::Spin) => format!("{what}, spinning"),
+            Some(Idle::Block) if self.plan.ping => format!("{what}, sleeping"),
+            Some(Idle::Block) | None => what.into(),
+        }
+    }
+
+    /// Where the machine is in the way.
+    fn hindrances(&self) -> Vec<String> {
+        let Plan { producers, consumers, .. } = self.plan;
+        let nodes = match self.set {
+            Some(set) => set.members.into(),
+            None if self.is_on_one_host => producers + consumers,
+            None => producers,
+        };
+        let cores = std::thread::available_parallelism().ok();
+        let cores =
+            cores.and_then(|cores| machine::lack_of_cores(&self.plan, nodes, cores.get() as u64));
+        let bytes_per_s = self.bytes_per_s(&self.oncewire) / (producers * consumers) as f64;
+        let buffers = machine::send_buffer_limit().filter(|_| !self.is_on_one_host);
+        let buffers = buffers
+            .and_then(|limit| machine::small_send_buffer(bytes_per_s, self.round_trip, limit));
+        cores.into_iter().chain(buffers).collect()
     }
 
     fn bytes_per_s(&self, measured: &Measured) -> f64 {
@@ -119,16 +160,19 @@ impl Report {
 
     pub fn to_json(&self) -> Value {
         let Plan { size, group, rate, ping, inline, on_disk, producers, consumers, .. } = self.plan;
+        let spinning = self.controls.iter().find(|control| control.idle == Some(Idle::Spin));
         let mut object = json!({
             "size": size, "group": group, "rate": rate, "ping": ping, "inline": inline, "on_disk": on_disk,
             "producers": producers, "consumers": consumers, "tls": self.plan.tls, "window": self.plan.window,
-            "idle": self.plan.idle, "interrupted": self.was_stopped,
+            "idle": self.plan.idle, "transport": self.plan.transport, "hindrances": self.hindrances(),
+            "interrupted": self.was_stopped,
             "kept_up": rate.map(|_| self.kept_up()),
             "latency_over_time": self.latency_over_time().map(|(seconds, [p50, p99, max])| {
                 json!({ "seconds": seconds, "p50_us": p50, "p99_us": p99, "max_us": max })
             }).collect::<Value>(),
             "bytes_per_s": self.bytes_per_s(&self.oncewire),
-            "control": self.control.as_ref().map(Measured::to_json),
+            "control": self.controls.last().map(|control| control.measured.to_json()),
+            "spinning_control": spinning.map(|control| control.measured.to_json()),
             "disk_control_bytes_per_s": self.disk_bytes_per_s,
             "disk_control_sync_us": self.sync_time.map(|time| time.as_secs_f64() * 1e6),
             "release": if self.plan.eager { "eager" } else { "synced" },
@@ -154,12 +198,11 @@ impl Report {
         value: impl Fn(&Measured) -> f64,
     ) -> fmt::Result {
         write!(f, "{label:<22}{:>14}", number(value(&self.oncewire)))?;
-        match self.control.as_ref().map(&value) {
-            Some(control) if control > 0.0 => {
-                writeln!(f, "{:>14}{:>9.2}×", number(control), value(&self.oncewire) / control)
-            }
-            _ => writeln!(f),
+        for control in self.controls.iter().map(|control| value(&control.measured)) {
+            let ratio = format!("{:.2}×", value(&self.oncewire) / control);
+            write!(f, "{:>22}{:>10}", number(control), if control > 0.0 { &ratio } else { "" })?;
         }
+        writeln!(f)
     }
 }
 
@@ -181,7 +224,12 @@ impl fmt::Display for Report {
             (false, _) => "memory",
         };
         let commits = if self.plan.inline { "inline" } else { "pooled" };
-        let tls = if self.plan.tls { ", TLS" } else { "" };
+        let link = match self.plan.transport {
+            Transport::Tcp if self.plan.tls => ", TLS",
+            Transport::Tcp => "",
+            Transport::Unix => ", Unix sockets",
+            Transport::Shm => ", shared memory",
+        };
         let nodes = match self.set {
             Some(SetFigures { members, counts_synced: true, .. }) => {
                 format!("{members} members with synced copies")
@@ -191,14 +239,12 @@ impl fmt::Display for Report {
         };
         writeln!(
             f,
-            "{size} B ops, {group} to an append, {pace}; {ring} ring, {commits}, {nodes}{tls}\n"
+            "{size} B ops, {group} to an append, {pace}; {ring} ring, {commits}, {nodes}{link}\n"
         )?;
 
-        let heading = if self.control.is_some() {
-            format!("{:>14}{:>10}", self.control_name(), "ratio")
-        } else {
-            String::new()
-        };
+        let headings =
+            self.controls.iter().map(|it| format!("{:>22}{:>10}", self.control_name(it), "ratio"));
+        let heading = String::from_iter(headings);
         writeln!(f, "{:>36}{heading}", "oncewire")?;
         self.row(f, "ops/s", Measured::ops_per_s)?;
         self.row(f, "MB/s", |measured| self.bytes_per_s(measured) / 1e6)?;
@@ -240,6 +286,6 @@ impl fmt::Display for Report {
                 "Flat out, latency is time spent in full queues. For the link's own, use --ping or --rate."
             )?;
         }
-        Ok(())
+        self.hindrances().iter().try_for_each(|hindrance| writeln!(f, "{hindrance}"))
     }
 }

@@ -7,6 +7,20 @@ use crate::support::*;
 
 #[test]
 fn a_million_lines_arrive_byte_for_byte_while_both_ends_are_killed_repeatedly() {
+    kill_both_ends("@");
+}
+
+#[test]
+fn they_do_over_a_unix_socket_too() {
+    kill_both_ends("unix:link");
+}
+
+#[test]
+fn they_do_through_shared_memory_too() {
+    kill_both_ends("shm:link");
+}
+
+fn kill_both_ends(address: &str) {
     let (site, mut rng, mut input) = (Site::new(), fastrand::Rng::with_seed(1), Vec::new());
     for _ in 0..1_000_000 {
         input.extend((0..rng.usize(..100)).map(|_| rng.u8(..)).filter(|&byte| byte != b'\n'));
@@ -14,8 +28,10 @@ fn a_million_lines_arrive_byte_for_byte_while_both_ends_are_killed_repeatedly() 
     }
     fs::write(site.path("in"), &input).unwrap();
     let commands = [
-        "send --producer p --ring ring --ring-size 256KiB --resume --listen @ in",
-        "recv --consumer c --out out --connect @",
+        &*format!(
+            "send --producer p --ring ring --ring-size 256KiB --resume --listen {address} in"
+        ),
+        &*format!("recv --consumer c --out out --connect {address}"),
     ];
     let written = || fs::metadata(site.path("out")).map_or(0, |metadata| metadata.len() as usize);
 

@@ -37,6 +37,12 @@ fn every_mode_verifies_its_ops_beside_a_control() {
         "--ping --ring rings",
         "--ping --idle block",
         "--ping --inline --idle spin",
+        "--inline --idle spin",
+        "--tls --inline --idle spin",
+        "--transport unix --producers 2 --consumers 2",
+        "--transport shm --size 1MiB",
+        "--transport shm --ping --inline --idle spin",
+        "--transport shm --ping --replicas 3",
         "--ring rings --release synced --size 1k",
         "--producers 3 --consumers 2 --rate 10k",
     ] {
@@ -46,6 +52,31 @@ fn every_mode_verifies_its_ops_beside_a_control() {
     assert_eq!(site.path("rings").read_dir().unwrap().count(), 0);
     let text = site.start("load --seconds 0.1").ends(0, "").stdout();
     assert!(text.contains("raw TCP") && text.contains("0 lost"), "{text}");
+}
+
+#[test]
+fn a_ping_has_a_spinning_control_and_then_a_sleeping_one_unless_it_is_told_how_to_wait() {
+    let site = Site::new();
+    for (idle, wanted) in [
+        ("", &["spinning", "sleeping"][..]),
+        (" --idle block", &["sleeping"]),
+        (" --idle spin --inline", &["spinning"]),
+    ] {
+        let text = site.start(&format!("load --ping --seconds 0.1{idle}")).ends(0, "").stdout();
+        let controls = text.split("raw TCP, ").skip(1).map(|rest| &rest[..8]);
+        assert_eq!(Vec::from_iter(controls), wanted, "{text}");
+    }
+}
+
+#[test]
+fn a_test_that_spins_on_too_few_cores_says_so() {
+    let mut one_core = std::process::Command::new("taskset");
+    let allowed = rustix::thread::sched_getaffinity(None).unwrap();
+    let core = (0..).find(|&core| allowed.is_set(core)).unwrap();
+    one_core.args(["--cpu-list", &core.to_string(), ONCEWIRE]);
+    let (site, args) = (Site::new(), "load --no-control --seconds 0.1 --inline --idle spin");
+    let text = site.spawn(one_core, args, |command| command).ends(0, "").stdout();
+    assert!(text.contains("Spinning takes 2 cores for this test, and it has 1"), "{text}");
 }
 
 #[test]

@@ -15,6 +15,7 @@ mod json;
 mod kept;
 mod kills;
 mod load;
+mod local_links;
 mod log_soak;
 mod namespaces;
 mod operate;

@@ -4,6 +4,7 @@ mod produce;
 
 use std::io;
 use std::net::TcpStream;
+use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -11,16 +12,18 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail};
 use indicatif::HumanCount;
-use oncewire::Event;
+use oncewire::{Event, NodeBuilder};
+use tempfile::TempDir;
 
 use self::produce::Run;
-use super::exchange::{self, Answer, Call, End, Listeners, MAX_OUTAGE, Switchboard, near_name};
+use super::exchange::{
+    self, Answer, Call, End, Listeners, MAX_OUTAGE, Switchboard, far_name, near_name,
+};
 use super::plan::{self, Plan};
-use super::report::{Measured, Report};
+use super::report::{Control, Measured, Report};
 use super::station::Station;
-
 use super::{control, disk};
-use crate::args::{Addresses, Load};
+use crate::args::{Addresses, Load, Transport};
 use crate::console::Console;
 use crate::security::Security;
 use crate::signals::{self, TICK};
@@ -44,6 +47,7 @@ pub fn test(args: &Load, plan: Plan) -> anyhow::Result<Report> {
         plan,
         listeners: Listeners::bind(&args.addresses, &console)?,
         child: None,
+        sockets: (plan.transport != Transport::Tcp).then(tempfile::tempdir).transpose()?,
         console,
         security,
         round_trip: Duration::ZERO,
@@ -53,6 +57,7 @@ pub fn test(args: &Load, plan: Plan) -> anyhow::Result<Report> {
         near.child = Some(OtherEnd::start(
             &near.listeners.add("127.0.0.1:0")?.to_string(),
             dir.as_deref(),
+            near.sockets.as_ref().map(TempDir::path),
             &addresses,
         )?);
     }
@@ -71,7 +76,7 @@ pub fn test(args: &Load, plan: Plan) -> anyhow::Result<Report> {
     let max_wait = args.wait.or(args.is_gate().then_some(GATE_WAIT));
     if let Some(dials) = near.meet(&args.addresses, max_wait)? {
         if plan.control && !signals::should_stop() {
-            report.control = near.control(dials.as_deref());
+            report.controls = near.controls(dials.as_deref());
         }
         if !signals::should_stop() {
             report.oncewire = near
@@ -89,6 +94,7 @@ pub fn test(args: &Load, plan: Plan) -> anyhow::Result<Report> {
     Ok(Report {
         peer: near.peer,
         round_trip: near.round_trip,
+        is_on_one_host: near.child.is_some(),
         was_stopped: signals::should_stop(),
         ..report
     })
@@ -98,6 +104,8 @@ struct Near {
     plan: Plan,
     listeners: Listeners,
     child: Option<OtherEnd>,
+    /// Where the far end's nodes listen, unless they are linked by TCP.
+    sockets: Option<TempDir>,
     console: Console,
     security: Security,
     /// As it was when the two ends met.
@@ -170,7 +178,7 @@ impl Near {
     }
 
     /// Raw TCP cannot recover from a bad link, which is no reason not to test oncewire on it.
-    fn control(&self, dials: Option<&str>) -> Option<Measured> {
+    fn controls(&self, dials: Option<&str>) -> Vec<Control> {
         self.console.progress(|| "measuring the control".into());
         let measured =
             self.control_stream(dials).and_then(|stream| control::run_near(&self.plan, stream));
@@ -178,7 +186,7 @@ impl Near {
             .inspect_err(|error| {
                 self.console.say(format_args!("the raw TCP control failed: {error}"))
             })
-            .ok()
+            .unwrap_or_default()
     }
 
     fn control_stream(&self, dials: Option<&str>) -> io::Result<TcpStream> {
@@ -204,8 +212,14 @@ impl Near {
         let mut board = Switchboard::new(self.plan, End::Near, dials);
         for producer in 0..self.plan.producers {
             let run = run.clone();
+            let peers = (0..self.plan.consumers).filter_map(|consumer| {
+                self.plan.transport.address_in(self.sockets.as_ref()?.path(), &far_name(consumer))
+            });
             board.stations.push(Station::start(
-                self.plan.node(&near_name(producer), &self.security),
+                peers.fold(
+                    self.plan.node(&near_name(producer), &self.security),
+                    NodeBuilder::connect,
+                ),
                 self.plan.inline,
                 move |post| run.work(producer, post),
             )?);
@@ -255,6 +269,8 @@ impl Near {
                     Event::ProducerStopped { reason, .. } => return Err(reason.into()),
                     Event::LinkUp { .. }
                     | Event::LinkDown { error: oncewire::LinkError::ByPeer(_), .. } => {}
+                    // The far end's nodes may not be listening yet. A long outage ends the test.
+                    Event::LinkFailed { .. } if self.sockets.is_some() => {}
                     event => self.console.say(event),
                 }
             }
@@ -269,7 +285,8 @@ struct OtherEnd(Child);
 impl OtherEnd {
     fn start(
         address: &str,
-        dir: Option<&std::path::Path>,
+        dir: Option<&Path>,
+        sockets: Option<&Path>,
         own: &Addresses,
     ) -> anyhow::Result<Self> {
         let mut command = Command::new(std::env::current_exe()?);
@@ -278,6 +295,7 @@ impl OtherEnd {
             .stdin(Stdio::piped())
             .stdout(Stdio::null());
         command.args(dir.iter().flat_map(|dir| ["--ring".as_ref(), dir.as_os_str()]));
+        command.args(sockets.iter().flat_map(|dir| ["--sockets".as_ref(), dir.as_os_str()]));
         let files = [
             ("--cert", own.cert.as_slice()),
             ("--key", own.key.as_slice()),

@@ -7,12 +7,12 @@ use std::time::{Duration, Instant};
 use mio::{Events, Interest, Poll, Token};
 
 use crate::args::Idle;
+use crate::load::bare_socket::SILENCE;
 use crate::load::plan::Plan;
 use crate::load::report::Measured;
 use crate::load::tally::Tally;
 use crate::signals;
 
-const SILENCE: Duration = Duration::from_secs(5);
 /// For so long a busy node looks for work by default, and gives way between looks, before it sleeps.
 const BRIEF_SPIN: Duration = Duration::from_micros(50);
 const BUFFER_LEN: usize = 256 << 10;

@@ -35,8 +35,8 @@ pub fn be_member(setup: &str) -> anyhow::Result<()> {
         gone: OnceLock::new(),
     });
     let builder = plan.set_up(Node::builder(&setup.name));
-    let builder =
-        setup.timeout.into_iter().fold(builder.listen("127.0.0.1:0"), |it, time| it.timeout(time));
+    let builder = builder.listen(setup.socket().as_deref().unwrap_or("127.0.0.1:0"));
+    let builder = setup.timeout.into_iter().fold(builder, |it, time| it.timeout(time));
     let appender = shared.clone();
     let station = Station::start(builder, plan.inline, move |post| Appender::run(&appender, post))?;
     let mut stations = vec![station];
@@ -74,8 +74,8 @@ fn obey(setup: &Setup, shared: &Arc<Shared>, station: &mut Station) -> anyhow::R
             let standbys = status.members.iter().filter(|member| member.is_standby).count();
             status.leader.as_ref() == Some(&setup.name) && standbys + 1 == status.members.len()
         });
-        let (address, progress) =
-            (station.node.local_addrs()[0].to_string(), *shared.progress.lock());
+        let address = setup.socket().unwrap_or_else(|| station.node.local_addrs()[0].to_string());
+        let progress = *shared.progress.lock();
         let answer =
             Answer { address, leads_all, progress, tally: shared.checker.lock().tally.clone() };
         writeln!(io::stdout(), "{}", serde_json::to_string(&answer)?)?;

@@ -21,7 +21,7 @@ use self::process::Process;
 use super::disk;
 use super::payload::wall_ns;
 use super::plan::{self, Plan};
-use super::report::{Measured, Report, SetFigures};
+use super::report::{Control, Measured, Report, SetFigures};
 use super::tally::Tally;
 use crate::args::{Load, SetLoad, Usage};
 use crate::console::Console;
@@ -60,7 +60,8 @@ pub fn test(args: &Load, plan: Plan, count: u8) -> anyhow::Result<Report> {
     let mut report = Report { peer: Some("processes on this host".into()), ..Report::new(plan) };
     if plan.control && plan.ping {
         console.progress(|| "measuring the control".into());
-        report.control = members.control(&plan)?;
+        let measured = members.control(&plan)?;
+        report.controls.extend(measured.map(|measured| Control { idle: plan.idle, measured }));
         let sync_time =
             synced.then(|| disk::sync_time(scratch.path(), plan.control_duration() / 2));
         report.sync_time = sync_time.transpose().context("the disk control failed")?;

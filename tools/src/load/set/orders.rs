@@ -22,6 +22,13 @@ pub struct Setup {
     pub timeout: Option<Duration>,
 }
 
+impl Setup {
+    /// Where the member listens, unless that is on a port.
+    pub fn socket(&self) -> Option<String> {
+        self.plan.transport.address_in(&self.dir, &format!("{}.socket", self.name))
+    }
+}
+
 /// Each is answered with an [`Answer`].
 #[derive(Serialize, Deserialize)]
 pub enum Order {

@@ -1,8 +1,10 @@
-//! Checks of the rings, sinks and stores that a config names, which only read them.
+//! Checks of the rings, sinks, stores and sockets that a config names, which only read them.
 
 use std::collections::BTreeSet;
 use std::fs::{File, TryLockError};
 use std::io;
+use std::os::unix::fs::FileTypeExt;
+use std::os::unix::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail};
@@ -99,14 +101,30 @@ impl Files {
 
     /// Returns the positions that go with the file.
     pub fn check_output(&mut self, path: &Path) -> anyhow::Result<Checkpoint> {
-        let absolute = std::path::absolute(path)?;
-        let dir = absolute.parent().unwrap_or(&absolute);
-        require_writable(dir).with_context(|| format!("cannot write {path:?}"))?;
-        self.claim_once(path, dir.canonicalize()?.join(absolute.file_name().unwrap_or_default()))?;
+        self.claim_file(path)?;
         match FileSink::verify(path) {
             Err(FileSinkError::Locked(_)) if self.is_running => Ok(Checkpoint::default()),
             checkpoint => Ok(checkpoint?),
         }
+    }
+
+    /// A node locks a file beside the socket that it listens on.
+    pub fn check_socket(&mut self, path: &Path) -> anyhow::Result<()> {
+        SocketAddr::from_pathname(path).context("choose a shorter path, or a relative one")?;
+        self.claim_file(path)?;
+        if path.symlink_metadata().is_ok_and(|found| !found.file_type().is_socket()) {
+            bail!("that file is not a socket: choose another path");
+        }
+        self.is_free(&path.with_added_extension("lock")).map(drop)
+    }
+
+    /// Checks that a file can be made at `path`.
+    fn claim_file(&mut self, path: &Path) -> anyhow::Result<()> {
+        let absolute = std::path::absolute(path)?;
+        let dir = absolute.parent().unwrap_or(&absolute);
+        require_writable(dir).with_context(|| format!("cannot write {path:?}"))?;
+        let real = dir.canonicalize()?.join(absolute.file_name().unwrap_or_default());
+        Ok(self.claim_once(path, real)?)
     }
 
     /// Checks that `dir` can be made or written. Returns the nearest directory that exists.

@@ -21,7 +21,7 @@ use crate::config::Config;
 use crate::console::{Console, say};
 use crate::replica::arbiter::{self, IfMissing};
 use crate::security::Security;
-use crate::{admin, database, group, opening, queue, recv, relay, replica, send, work};
+use crate::{admin, database, group, opening, queue, recv, relay, replica, send, units, work};
 
 const SCRATCH_RING_SIZE: u64 = 4 * KIB;
 
@@ -32,16 +32,15 @@ pub fn check(config: &Config, role: &str, name: &str) -> anyhow::Result<()> {
         .builder(role, &Security::new(&linking.addresses)?)
         .spawn()
         .context(name.to_owned())?;
-    let is_running = admin::is_running(node.name());
+    let mut files = Files::new(admin::is_running(node.name()));
     linking
         .retire
         .iter()
         .try_for_each(|producer| node.retire(producer))
         .context(name.to_owned())?;
-    let mut findings = vec![check_links(linking, &node, is_running).context(name.to_owned())?];
+    let mut findings = vec![check_links(linking, &node, &mut files).context(name.to_owned())?];
 
-    let mut rehearsal =
-        Rehearsal { node, files: Files::new(is_running), scratch, scratch_paths: 0 };
+    let mut rehearsal = Rehearsal { node, files, scratch, scratch_paths: 0 };
     for (place, args) in &config.consumers {
         findings.push(rehearsal.consumer(args).context(place.clone())?);
     }
@@ -65,11 +64,15 @@ pub fn check(config: &Config, role: &str, name: &str) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn check_links(linking: &Linking, node: &Node, is_running: bool) -> anyhow::Result<String> {
-    let addresses = &linking.addresses;
+fn check_links(linking: &Linking, node: &Node, files: &mut Files) -> anyhow::Result<String> {
+    let (addresses, is_running) = (&linking.addresses, files.is_running);
     // All are held at once, so that one which is named twice is found.
     let mut listeners = Vec::new();
     for address in addresses.listen.iter().chain(&linking.metrics) {
+        if let Some(path) = units::socket_path(address) {
+            files.check_socket(path).with_context(|| format!("cannot listen on {address}"))?;
+            continue;
+        }
         match TcpListener::bind(address) {
             Err(error) if is_running && error.kind() == std::io::ErrorKind::AddrInUse => {}
             Err(error) => bail!("cannot listen on {address}: {error}"),
