@@ -45,7 +45,8 @@ impl SharedMemorySocket {
         let mut control = SendAncillaryBuffer::new(&mut space);
         control.push(SendAncillaryMessage::ScmRights(&descriptors));
         let pipes = Pipes::new(memory, Side::Dialled);
-        pipes.await_input();
+        // Neither end reads before its socket has been readable, and a write may take the greeting from it.
+        pipes.mark_both_asleep();
         sendmsg(&socket, &[IoSlice::new(GREETING)], &mut control, SendFlags::NOSIGNAL)?;
         Ok(Self { pipes: Some(pipes), ..Self::accepted(socket) })
     }
@@ -159,5 +160,29 @@ impl Socket for SharedMemorySocket {
 
     fn user(&self) -> Option<Uid> {
         self.socket.user()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use socket2::{Domain, Type};
+
+    use super::*;
+
+    #[test]
+    fn the_first_bytes_wake_an_end_that_has_written_and_never_read() {
+        let registry = Arc::new(mio::Poll::new().unwrap().registry().try_clone().unwrap());
+        let (near, far) = socket2::Socket::pair(Domain::UNIX, Type::SEQPACKET, None).unwrap();
+        let [near, far] = [near, far].map(|socket| Stream::unix(socket, registry.clone()).unwrap());
+        let mut ends =
+            [SharedMemorySocket::dialled(near).unwrap(), SharedMemorySocket::accepted(far)];
+        for end in &mut ends {
+            end.write(&[IoSlice::new(b"hello")]).unwrap();
+        }
+        for end in &mut ends {
+            assert_eq!(end.socket.read(&mut [0; 8]).unwrap(), 1, "there is no wake-up");
+        }
     }
 }

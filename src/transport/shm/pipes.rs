@@ -113,6 +113,13 @@ impl Pipes {
         fence(SeqCst);
     }
 
+    /// Has the first write of each end wake the other.
+    pub fn mark_both_asleep(&self) {
+        for ring in [self.incoming, self.outgoing] {
+            self.word(ring, Word::ReaderSleeps).store(1, Relaxed);
+        }
+    }
+
     pub fn stop_awaiting_input(&self) {
         self.word(self.incoming, Word::ReaderSleeps).store(0, Relaxed);
     }
