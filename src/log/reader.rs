@@ -190,8 +190,10 @@ impl LogReader {
 
     /// All that the ops before the cursor depend on, or `None` while the pool works that out.
     pub fn poll_clock(&mut self) -> Result<Option<Clock>, Cause> {
+        // It is taken first, since after a gap the cursor moves on to a snapshot's end, whose clock is another.
+        let pending = self.opening_clock.take();
         let offset = self.check_retained()?;
-        let found = match self.opening_clock.take() {
+        let found = match pending {
             Some(pending) => match pending.take() {
                 Some(Ok(clock)) => clock,
                 Some(Err(_)) | None => self.log.clock_at(offset),

@@ -202,16 +202,12 @@ impl Cluster {
         let event = self.processes[node].as_ref()?.node.next_event(Duration::ZERO)?;
         self.trace(format_args!("n{node}: {event}"));
         match &event {
-            // A checker's own complaints come out of a sink as panics.
             Event::Failing { reason, .. } | Event::TaskFailing { reason, .. } => {
-                assert!(!reason.contains("panic") && !reason.contains("damage"), "{event}")
+                assert!(!reason.contains("damage"), "{event}")
             }
             Event::Panicked { .. }
             | Event::LinkDown { error: LinkError::Violation(_) | LinkError::Corrupt(_), .. } => {
                 panic!("{event}")
-            }
-            Event::ProducerStopped { .. } => {
-                assert!(!event.to_string().contains("panic"), "{event}")
             }
             _ => {}
         }

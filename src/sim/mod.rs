@@ -20,13 +20,31 @@ mod replica;
 mod retiring;
 mod sources;
 
-use std::panic::catch_unwind;
+use std::cell::Cell;
+use std::panic::{self, catch_unwind};
+use std::sync::Once;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use parking_lot::Mutex;
 
 use self::cluster::{Coverage, setting};
 use crate::base::deadline::NoBlocking;
+
+/// Returns `None` after any panic, even one that was caught. A checker complains from inside a sink, where
+/// a panic is a failed commit, and the retry may well succeed.
+fn run_checked(schedule: fn(u64) -> Coverage, seed: u64) -> Option<Coverage> {
+    thread_local!(static HAS_PANICKED: Cell<bool> = const { Cell::new(false) });
+    static HOOK: Once = Once::new();
+    HOOK.call_once(|| {
+        let report = panic::take_hook();
+        panic::set_hook(Box::new(move |panic| {
+            HAS_PANICKED.set(true);
+            report(panic);
+        }));
+    });
+    let coverage = catch_unwind(|| schedule(seed)).ok();
+    if HAS_PANICKED.take() { None } else { coverage }
+}
 
 /// A kind that is `weight` times as slow gets that share of the seeds.
 fn explore(kind: &str, weight: u64, schedule: fn(u64) -> Coverage, wanted: &[&str]) {
@@ -39,9 +57,9 @@ fn explore(kind: &str, weight: u64, schedule: fn(u64) -> Coverage, wanted: &[&st
         while let Some(seed) = Some(next.fetch_add(1, Ordering::Relaxed))
             .filter(|seed| seeds.contains(seed) && failed.lock().is_empty())
         {
-            match catch_unwind(|| schedule(seed)) {
-                Ok(covered) => coverage.lock().add(&covered),
-                Err(_) => failed.lock().push(seed),
+            match run_checked(schedule, seed) {
+                Some(covered) => coverage.lock().add(&covered),
+                None => failed.lock().push(seed),
             }
         }
     };
@@ -107,6 +125,19 @@ fn every_sources_schedule_delivers_each_op_once_whichever_node_holds_the_lock() 
 #[test]
 fn every_replica_schedule_keeps_one_history_and_loses_nothing_that_was_released() {
     explore("replica", 1, replica::run, replica::WANTED);
+}
+
+/// Its consumer is lapped while the clock for its position is being read, and then takes a snapshot.
+#[test]
+fn a_snapshot_is_not_followed_by_the_clock_of_an_earlier_position() {
+    let _no_blocking = NoBlocking::on_this_thread();
+    assert!(run_checked(causal::run, 14477).is_some());
+}
+
+#[test]
+fn a_panic_that_is_caught_fails_its_schedule() {
+    let schedule = |_| catch_unwind(|| panic!("on purpose")).unwrap_or_default();
+    assert!(run_checked(schedule, 0).is_none());
 }
 
 #[test]
