@@ -58,6 +58,33 @@ fn time(way: Way, len: usize) -> Duration {
     start.elapsed() / steps as u32
 }
 
+/// Writes and syncs whatever is due at `rate` bytes a second, while `busy` other threads spin.
+/// Returns the longest wait of a usual 100 ms, in ms.
+fn paced(rate: f64, busy: usize) -> f64 {
+    const SECONDS: f64 = 2.0;
+    let (file, bytes, start) = (preallocated(), vec![7; RING_LEN], Instant::now());
+    let (mut written, mut longest) = (0, [0_f64; 10 * SECONDS as usize]);
+    std::thread::scope(|scope| {
+        (0..busy).for_each(|_| {
+            _ = scope.spawn(|| {
+                while start.elapsed().as_secs_f64() < SECONDS {
+                    std::thread::yield_now()
+                }
+            })
+        });
+        while let began @ ..SECONDS = start.elapsed().as_secs_f64() {
+            let at = written % RING_LEN;
+            let len = ((began * rate) as usize).saturating_sub(written).clamp(1, RING_LEN - at);
+            file.write_all_at(&bytes[..len], at as u64).and_then(|()| file.sync_data()).unwrap();
+            let step = &mut longest[(began * 10.0) as usize];
+            *step = step.max(start.elapsed().as_secs_f64() - written as f64 / rate);
+            written += len;
+        }
+    });
+    longest.sort_by(f64::total_cmp);
+    longest[longest.len() / 2] * 1e3
+}
+
 fn main() {
     let ways = [
         ("write, no mapping", Way::Write),
@@ -74,5 +101,12 @@ fn main() {
             times.select_nth_unstable(ROUNDS / 2).1.as_secs_f64()
         });
         println!("{name:<20}{:>22.0}{:>22.0}", f64::from(4 << 20) / large / 1e6, small * 1e6);
+    }
+    let half_rate = f64::from(2 << 20) / time(Way::Write, 4 << 20).as_secs_f64();
+    for busy in [0, std::thread::available_parallelism().unwrap().get()] {
+        let longest = paced(half_rate, busy);
+        println!(
+            "at half its rate, beside {busy} busy threads, the worst of a usual 100 ms is {longest:.1} ms"
+        );
     }
 }

@@ -151,5 +151,32 @@ fn round_trip(criterion: &mut Criterion) {
     });
 }
 
-criterion_group!(benches, appending, decoding, end_to_end, round_trip);
+/// Both ends of a round trip on one thread, over shared memory: all of our own path, and none of the kernel's.
+fn own_path(criterion: &mut Criterion) {
+    let dir = tempfile::tempdir().unwrap();
+    let address = format!("shm:{}/link", dir.path().display());
+    let builders = [Node::builder("near").listen(&address), Node::builder("far").connect(&address)];
+    let [(near, mut sender), (far, mut echoer)] =
+        builders.map(|it| it.low_latency().build().unwrap());
+    let mut pings = near.producer("pings", Ring::memory(MIB).unwrap()).unwrap();
+    let mut echoes = far.producer("echoes", Ring::memory(MIB).unwrap()).unwrap();
+    let (echoed, echo) = mpsc::sync_channel(1);
+    let answer = MemorySink::new(move |op| Ok(echoes.append(op.payload()).map(drop)?));
+    far.consumer("echo").from("pings").run(answer).unwrap();
+    near.consumer("ping")
+        .from("echoes")
+        .run(MemorySink::new(move |_| Ok(echoed.send(())?)))
+        .unwrap();
+    criterion.bench_function("own path of a round trip", |bencher| {
+        bencher.iter(|| {
+            pings.append(&[7; 64]).unwrap();
+            sender.poll(Duration::ZERO).unwrap();
+            while echo.try_recv().is_err() {
+                echoer.poll(Duration::ZERO).and_then(|()| sender.poll(Duration::ZERO)).unwrap();
+            }
+        });
+    });
+}
+
+criterion_group!(benches, appending, decoding, end_to_end, round_trip, own_path);
 criterion_main!(benches);

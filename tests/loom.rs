@@ -17,6 +17,16 @@ mod sync {
     pub use loom::sync::Arc;
     pub use loom::sync::atomic::{AtomicBool, AtomicU64, Ordering, fence};
 
+    pub fn has_heavy_fence() -> bool {
+        true
+    }
+
+    /// Together, the two act as a full fence on each side.
+    pub fn heavy_fence() {
+        fence(Ordering::SeqCst);
+    }
+    pub use self::heavy_fence as light_fence;
+
     pub struct Mutex<T>(loom::sync::Mutex<T>);
 
     impl<T> Mutex<T> {
@@ -34,7 +44,7 @@ use loom::cell::UnsafeCell;
 use loom::sync::{Condvar, Mutex};
 use loom::thread;
 
-use crate::doorbell::Doorbell;
+use crate::doorbell::{Doorbell, FrequentRinger};
 use crate::map::{Map, Mapping};
 use crate::sync::{Arc, AtomicU64, Ordering};
 
@@ -77,6 +87,26 @@ fn a_sleeper_never_misses_the_work_of_two_ringers() {
         while bell.park(|| (work.load(Ordering::Acquire) < 2).then(|| alarm.sleep())).is_some() {}
         ringers.into_iter().for_each(|ringer| ringer.join().unwrap());
         assert_eq!(work.load(Ordering::Relaxed), 2);
+    });
+}
+
+#[test]
+fn a_sleeper_never_misses_the_work_of_a_ringer_that_mutes_the_bell() {
+    let mut model = loom::model::Builder::new();
+    model.preemption_bound = Some(3);
+    model.check(|| {
+        let (alarm, work) = (Arc::new(Alarm::default()), Arc::new(AtomicU64::new(0)));
+        let bell = Alarm::bell(&alarm);
+        let (mut ringer, done) = (FrequentRinger::new(bell.clone(), 0), work.clone());
+        let ringer = thread::spawn(move || {
+            for count in 1..=3 {
+                done.store(count, Ordering::Release);
+                ringer.ring();
+            }
+        });
+        while bell.park(|| (work.load(Ordering::Acquire) < 3).then(|| alarm.sleep())).is_some() {}
+        ringer.join().unwrap();
+        assert_eq!(work.load(Ordering::Relaxed), 3);
     });
 }
 

@@ -2,9 +2,8 @@
 
 use std::mem;
 use std::ops::{Deref, DerefMut, Range};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
-use bytes::{Bytes, BytesMut};
 use parking_lot::Mutex;
 
 const CLASSES: usize = 9;
@@ -18,8 +17,13 @@ pub(crate) struct BufferPool(Mutex<Spare>);
 
 #[derive(Default)]
 struct Spare {
-    classes: [Vec<BytesMut>; CLASSES],
+    classes: [Vec<Arc<Storage>>; CLASSES],
     total: usize,
+}
+
+struct Storage {
+    bytes: Box<[u8]>,
+    pool: Weak<BufferPool>,
 }
 
 impl BufferPool {
@@ -41,68 +45,57 @@ impl BufferPool {
             let mut spare = self.0.lock();
             spare.classes[class].pop().inspect(|_| spare.total -= size)
         });
-        let bytes = reused.unwrap_or_else(|| {
-            let mut bytes = BytesMut::zeroed(size);
-            // A split allocates the reference count now, and it then survives each reuse.
-            drop(bytes.split_off(size));
-            bytes
-        });
-        Buffer { bytes, pool: self.clone() }
+        let new = || Arc::new(Storage { bytes: vec![0; size].into(), pool: Arc::downgrade(self) });
+        Buffer(Chunk { storage: Some(reused.unwrap_or_else(new)), range: 0..size })
     }
 
-    fn put(&self, bytes: BytesMut) {
-        let Some(class) = Self::class(bytes.len()) else { return };
+    fn put(&self, storage: Arc<Storage>) {
+        let size = storage.bytes.len();
+        let Some(class) = Self::class(size) else { return };
         let mut spare = self.0.lock();
-        if spare.total + bytes.len() <= MAX_SPARE {
-            spare.total += bytes.len();
-            spare.classes[class].push(bytes);
+        if spare.total + size <= MAX_SPARE {
+            spare.total += size;
+            spare.classes[class].push(storage);
         }
     }
 }
 
 /// A buffer that is being filled.
-pub(crate) struct Buffer {
-    bytes: BytesMut,
-    pool: Arc<BufferPool>,
-}
+pub(crate) struct Buffer(Chunk);
 
 impl Buffer {
-    pub fn freeze(mut self) -> Chunk {
-        let whole = mem::take(&mut self.bytes).freeze();
-        Chunk { range: 0..whole.len(), whole, pool: self.pool.clone() }
+    pub fn freeze(self) -> Chunk {
+        self.0
     }
 }
 
 impl Deref for Buffer {
     type Target = [u8];
 
+    #[inline]
     fn deref(&self) -> &[u8] {
-        &self.bytes
+        &self.0
     }
 }
 
 impl DerefMut for Buffer {
     fn deref_mut(&mut self) -> &mut [u8] {
-        &mut self.bytes
-    }
-}
-
-impl Drop for Buffer {
-    fn drop(&mut self) {
-        self.pool.put(mem::take(&mut self.bytes));
+        let storage = self.0.storage.as_mut().and_then(Arc::get_mut);
+        &mut storage.expect("it is not shared until it is frozen").bytes
     }
 }
 
 /// A part of a filled buffer, which returns to its pool with the last of its parts.
 #[derive(Clone)]
 pub(crate) struct Chunk {
-    whole: Bytes,
+    /// It is absent only while it is being dropped.
+    storage: Option<Arc<Storage>>,
     range: Range<usize>,
-    pool: Arc<BufferPool>,
 }
 
 impl Chunk {
     /// Narrows it to `range`, which counts from its present start.
+    #[inline]
     pub fn narrow(mut self, range: Range<usize>) -> Self {
         assert!(range.start <= range.end && range.end <= self.range.len());
         self.range = self.range.start + range.start..self.range.start + range.end;
@@ -115,14 +108,17 @@ impl Deref for Chunk {
 
     #[inline]
     fn deref(&self) -> &[u8] {
-        &self.whole[self.range.clone()]
+        self.storage.as_ref().map_or(&[], |storage| &storage.bytes[self.range.clone()])
     }
 }
 
 impl Drop for Chunk {
+    #[inline]
     fn drop(&mut self) {
-        if let Ok(bytes) = mem::take(&mut self.whole).try_into_mut() {
-            self.pool.put(bytes);
+        if let Some(storage) = mem::take(&mut self.storage).filter(|it| Arc::strong_count(it) == 1)
+            && let Some(pool) = storage.pool.upgrade()
+        {
+            pool.put(storage);
         }
     }
 }

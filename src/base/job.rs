@@ -23,6 +23,8 @@ pub(crate) trait Job: Send {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Step {
     Again,
+    /// As `Again`, but on a node's loop it is polled within the same step, once the links have been written.
+    Yield,
     /// When it is notified, or at this time.
     Sleep(Option<Instant>),
     Done,

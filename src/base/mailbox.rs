@@ -54,10 +54,13 @@ impl<T> Mailbox<T> {
         !self.has_mail.load(Ordering::Acquire)
     }
 
+    #[inline]
     pub fn take(&self) -> Option<T> {
-        if self.is_empty() {
-            return None;
-        }
+        if self.is_empty() { None } else { self.take_locked() }
+    }
+
+    #[cold]
+    fn take_locked(&self) -> Option<T> {
         let mut guard = self.queue.lock();
         let queue = guard.as_mut()?;
         let request = queue.pop_front();

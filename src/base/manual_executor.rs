@@ -29,7 +29,7 @@ impl ManualExecutor {
         jobs.retain_mut(|(placement, job, next)| {
             let is_due = match *next {
                 Step::Sleep(until) => job.is_notified() || until.is_some_and(|at| now >= at),
-                Step::Again | Step::Done => true,
+                Step::Again | Step::Yield | Step::Done => true,
             };
             if is_due && may_run(*placement) {
                 *next = job.poll(now);

@@ -19,6 +19,7 @@ use super::table::ConsumerTable;
 use super::work::{self, AnySink, LaneSink, Prepare, Reply, SinkCall};
 use crate::base::fault::Fault;
 use crate::base::time::Now;
+use crate::context::Preset;
 use crate::error::{Error, in_range};
 use crate::log::MemberLog;
 use crate::proto::{ConsumerKind, ConsumerPort, ConsumerProfile};
@@ -44,7 +45,8 @@ struct Settings {
     terms: Terms,
     starts: BTreeMap<String, Start>,
     resumes_from_holder: bool,
-    is_inline: bool,
+    /// `None` leaves it to the node's preset.
+    is_inline: Option<bool>,
     workers: Option<usize>,
     window: Option<usize>,
     on_failure: OnFailure,
@@ -61,7 +63,7 @@ impl ConsumerBuilder {
             terms: Terms::default(),
             starts: BTreeMap::new(),
             resumes_from_holder: false,
-            is_inline: false,
+            is_inline: None,
             workers: None,
             window: None,
             on_failure: OnFailure::Retry,
@@ -78,13 +80,14 @@ impl ConsumerBuilder {
     ///
     /// # Errors
     /// As for [`run`](Self::run), and if it is set to be inline.
-    pub fn pull(self, checkpoint: Checkpoint) -> Result<Deliveries, Error> {
-        if self.settings.is_inline {
+    pub fn pull(mut self, checkpoint: Checkpoint) -> Result<Deliveries, Error> {
+        if self.settings.is_inline == Some(true) {
             return Err(Error::Setting(
                 "a consumer that is pulled from would hold up the loop: do not make it inline"
                     .into(),
             ));
         }
+        self.settings.is_inline = Some(false);
         Deliveries::start(checkpoint, |sink| self.run(sink))
     }
 
@@ -175,7 +178,7 @@ impl<T: 'static> ConsumerBuilder<T> {
     ///
     /// While the handler or the sink runs, every link of the node waits.
     pub fn inline(mut self) -> Self {
-        self.settings.is_inline = true;
+        self.settings.is_inline = Some(true);
         self
     }
 
@@ -263,7 +266,9 @@ impl<T: 'static> ConsumerBuilder<T> {
         if checkpoint != Checkpoint::default() && checkpoint.filter != *filter {
             return Err(Error::FilterChanged);
         }
-        let threading = settings.threading(sinks.len(), prepare.is_some());
+        let prefers_inline =
+            kind == ConsumerKind::Sink && table.context().preset() == Preset::LowLatency;
+        let threading = settings.threading(sinks.len(), prepare.is_some(), prefers_inline);
         let rules = Rules {
             profile: profile.clone(),
             prepares: prepare.is_some(),
@@ -292,8 +297,8 @@ impl<T: 'static> ConsumerBuilder<T> {
 }
 
 impl Settings {
-    fn threading(&self, lanes: usize, prepares: bool) -> Threading {
-        if self.is_inline {
+    fn threading(&self, lanes: usize, prepares: bool, prefers_inline: bool) -> Threading {
+        if self.is_inline.unwrap_or(prefers_inline && self.workers.is_none()) {
             return Threading::Inline;
         }
         let cores = || std::thread::available_parallelism().map_or(1, usize::from);

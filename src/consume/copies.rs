@@ -257,9 +257,11 @@ impl AnySink for Copies {
                 // The node has closed a copy if it has opened that producer itself.
                 self.copiers
                     .retain(|_, copier| !matches!(copier.log().stopped(), Some(Stopped::Closed)));
-                return Ok(Reply::Loaded(self.heads()));
+                return Ok(Reply::Loaded(self.heads().into()));
             }
-            SinkCall::Sync => return Ok(Reply::Synced(Some(self.synced(&changes.advances)?))),
+            SinkCall::Sync => {
+                return Ok(Reply::Synced(Some(self.synced(&changes.advances)?.into())));
+            }
             SinkCall::CountParked => return Ok(Reply::Counted(None)),
             &SinkCall::Jump(_, onward) => self.roll_back(&changes.advances[0].producer, onward)?,
             SinkCall::Commit | SinkCall::Park(_) | SinkCall::Restore => {

@@ -162,8 +162,8 @@ impl AnySink for Intake {
         changes: &mut Changes,
     ) -> Result<Reply, Fault> {
         match call {
-            SinkCall::Load => return Ok(Reply::Loaded(self.taken())),
-            SinkCall::Sync => return Ok(Reply::Synced(Some(self.released()))),
+            SinkCall::Load => return Ok(Reply::Loaded(self.taken().into())),
+            SinkCall::Sync => return Ok(Reply::Synced(Some(self.released().into()))),
             SinkCall::CountParked => return Ok(Reply::Counted(None)),
             SinkCall::Commit => self.commit(batches, changes)?,
             SinkCall::Jump(OnFork::RollBack, _) | SinkCall::Park(_) | SinkCall::Restore => {

@@ -47,11 +47,11 @@ fn visit_new(
     handled: &mut BTreeMap<Name, Position>,
     mut visit: impl FnMut(Op<'_>) -> Result<(), Fault>,
 ) -> Result<(), Fault> {
-    for advance in group.advances() {
-        handled.entry(advance.producer.clone()).or_default();
-    }
     for batch in group.batches() {
-        let last = handled.get_mut(batch.producer()).expect("every batch has its advance");
+        let last = match handled.get_mut(batch.producer()) {
+            Some(last) => last,
+            None => handled.entry(batch.name().clone()).or_default(),
+        };
         for op in batch.ops() {
             if op.position() > *last {
                 visit(op)?;

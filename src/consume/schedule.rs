@@ -375,7 +375,7 @@ impl Schedule {
                 self.stats.parked += lane::handle_stored(sink, &call, tracks, agenda, now)
             }
             (Ok(Reply::Synced(limit)), _) => {
-                lane.handle_synced(limit.as_ref(), tracks, agenda, now)
+                lane.handle_synced(limit.as_deref(), tracks, agenda, now)
             }
             (Ok(Reply::Counted(parked)), _) => self.handle_counted(parked, now),
             (Ok(Reply::Loaded(checkpoint)), _) => {

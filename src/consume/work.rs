@@ -66,9 +66,9 @@ pub(super) enum SinkCall {
 
 pub(super) enum Reply {
     Stored,
-    Loaded(Checkpoint),
+    Loaded(Box<Checkpoint>),
     /// With how far the sync went, if that may be short of the commits.
-    Synced(Option<Checkpoint>),
+    Synced(Option<Box<Checkpoint>>),
     Counted(Option<u64>),
 }
 
@@ -150,8 +150,10 @@ impl<S: Sink<T>, T> AnySink for Typed<S, T> {
     ) -> Result<Reply, Fault> {
         let sink = &mut self.0;
         match call {
-            SinkCall::Load => return sink.load().map(Reply::Loaded),
-            SinkCall::Sync => return sink.sync().map(|()| Reply::Synced(sink.synced())),
+            SinkCall::Load => return sink.load().map(|stored| Reply::Loaded(stored.into())),
+            SinkCall::Sync => {
+                return sink.sync().map(|()| Reply::Synced(sink.synced().map(Box::new)));
+            }
             SinkCall::CountParked => return sink.count_parked().map(Reply::Counted),
             SinkCall::Jump(OnFork::RollBack, _) => sink.rollback(Group::new(batches, changes))?,
             SinkCall::Commit | SinkCall::Jump(..) => sink.commit(Group::new(batches, changes))?,

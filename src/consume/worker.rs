@@ -29,7 +29,10 @@ impl Worker {
 
     fn advance(&mut self, now: Instant) -> Step {
         self.next = match std::mem::replace(&mut self.next, Next::Exchange(None)) {
-            Next::Run(work) => Next::Exchange(Some(self.scheduler.run(work))),
+            Next::Run(work) => {
+                self.next = Next::Exchange(Some(self.scheduler.run(work)));
+                return Step::Yield;
+            }
             Next::Exchange(outcome) => {
                 match self.scheduler.exchange(Some(self.number), outcome, &mut self.held_lane, now)
                 {
@@ -46,8 +49,8 @@ impl Job for Worker {
     fn poll(&mut self, now: Instant) -> Step {
         let _no_blocking = NoBlocking::on_this_thread();
         let mut step = self.advance(now);
-        // An inline worker finishes all its work now, so that its reports leave in this step of the loop.
-        // No batch can arrive meanwhile, so the work is bounded.
+        // An inline worker yields after each call, so that a reply leaves before the bookkeeping is done.
+        // No batch can arrive until it has finished, so its work in one step of the loop is bounded.
         while step == Step::Again && self.scheduler.threading() == Threading::Inline {
             step = self.advance(now);
         }

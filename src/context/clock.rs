@@ -49,7 +49,10 @@ impl NodeClock {
     ) {
         let mut entries = self.entries.lock();
         let version = self.version.load(Ordering::Relaxed) + 1;
-        let own = entries.by_consumer.entry(consumer.clone()).or_default();
+        let own = match entries.by_consumer.get_mut(consumer) {
+            Some(own) => own,
+            None => entries.by_consumer.entry(consumer.clone()).or_default(),
+        };
         for (producer, position) in positions.filter(|(_, position)| position.seq > Seq(0)) {
             match own.get_mut(producer) {
                 Some(entry) if position > entry.0 => *entry = (position, version),

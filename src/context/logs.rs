@@ -6,13 +6,14 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::command::{Command, Joining};
-use crate::base::job::Executor;
+use super::preset::Preset;
+use crate::base::job::{Executor, Placement, PoolKind};
 use crate::base::mailbox::Mailbox;
 use crate::base::notifier::Notifier;
 use crate::base::time::Now;
 use crate::error::{Error, check_vacancy};
 use crate::log::{
-    Environment, Log, LogWriter, RetiredProducers, Ring, Role, Stopped, SyncerHandle,
+    Environment, Log, LogWriter, RetiredProducers, Ring, Role, Stopped, Syncer, SyncerHandle,
 };
 use crate::proto::MAX_PRODUCERS;
 use crate::wire::{Name, Roster};
@@ -24,6 +25,7 @@ pub(crate) struct LogTable {
     commands: Arc<Mailbox<Command>>,
     executor: Arc<dyn Executor>,
     retired: Arc<RetiredProducers>,
+    preset: Preset,
 }
 
 #[derive(Default)]
@@ -70,8 +72,9 @@ impl LogTable {
         commands: Arc<Mailbox<Command>>,
         executor: Arc<dyn Executor>,
         retired: Arc<RetiredProducers>,
+        preset: Preset,
     ) -> Self {
-        Self { state: Mutex::new(Some(State::default())), commands, executor, retired }
+        Self { state: Mutex::new(Some(State::default())), commands, executor, retired, preset }
     }
 
     fn with<T>(&self, act: impl FnOnce(&mut State) -> T) -> Result<T, Error> {
@@ -137,9 +140,20 @@ impl LogTable {
         self.with(|state| state.apply_roster(writer.log()))?;
         // The epoch record, and all before it, must be on disk before anything is sent.
         syncer.as_mut().map_or(Ok(()), |syncer| syncer.flush(Now::read().instant))?;
-        let syncer = syncer.map(|syncer| syncer.spawn()).transpose()?;
+        let syncer = syncer.map(|syncer| self.run_syncer(syncer, writer.log())).transpose()?;
         let open = OpenLog { log: writer.log().clone(), syncer };
         Ok((writer, open))
+    }
+
+    /// The loop takes on only syncs for which the ring's ops would have to wait anyway.
+    fn run_syncer(&self, syncer: Syncer, log: &Log) -> Result<SyncerHandle, Error> {
+        let (job, handle) = syncer.into_job();
+        if self.preset == Preset::LowLatency && log.is_synced_origin() {
+            self.commands.post(Command::AddJob(job)).map_err(|_| Error::Closed)?;
+        } else {
+            self.executor.spawn(Placement::Pool(PoolKind::Sync), job)?;
+        }
+        Ok(handle)
     }
 
     /// Serves the log of a source, whose epoch has been saved.

@@ -8,6 +8,7 @@ mod command;
 mod events;
 mod local_loop;
 mod logs;
+mod preset;
 mod shared;
 mod storage;
 
@@ -15,6 +16,7 @@ pub(crate) use clock::NodeClock;
 pub(crate) use command::{Command, Joining};
 pub(crate) use events::Events;
 pub(crate) use local_loop::{LocalLoop, Registration as LocalLoopRegistration};
+pub(crate) use preset::Preset;
 pub(crate) use shared::Context;
 pub(crate) use storage::FileSystem;
 #[cfg(test)]

@@ -11,6 +11,7 @@ use super::command::Command;
 use super::events::Events;
 use super::local_loop::{self, LocalLoop, Registration};
 use super::logs::LogTable;
+use super::preset::Preset;
 use super::storage::Storage;
 use crate::base::deadline::NoBlocking;
 use crate::base::doorbell::Doorbell;
@@ -32,6 +33,7 @@ pub(crate) struct Context {
     logs: LogTable,
     executor: Arc<dyn Executor>,
     storage: Arc<dyn Storage>,
+    preset: Preset,
     rng: Mutex<fastrand::Rng>,
 }
 
@@ -40,18 +42,25 @@ impl Context {
         bell: Doorbell,
         executor: Arc<dyn Executor>,
         storage: Arc<dyn Storage>,
+        preset: Preset,
         rng: fastrand::Rng,
     ) -> Arc<Self> {
         let (bell, clock) = (Arc::new(bell), Arc::new(NodeClock::default()));
         let commands = Arc::new(Mailbox::new(MAX_COMMANDS, bell.clone()));
         Arc::new(Self {
-            logs: LogTable::new(commands.clone(), executor.clone(), clock.retired().clone()),
+            logs: LogTable::new(
+                commands.clone(),
+                executor.clone(),
+                clock.retired().clone(),
+                preset,
+            ),
             commands,
             bell,
             events: Events::new(),
             clock,
             executor,
             storage,
+            preset,
             rng: Mutex::new(rng),
         })
     }
@@ -83,6 +92,10 @@ impl Context {
 
     pub fn storage(&self) -> &dyn Storage {
         &*self.storage
+    }
+
+    pub fn preset(&self) -> Preset {
+        self.preset
     }
 
     /// A generator of its own, which follows from the node's seed.

@@ -13,7 +13,7 @@ use super::input::Input;
 use crate::base::doorbell::Doorbell;
 use crate::base::time::Now;
 use crate::calls::{Caller, Service};
-use crate::context::{Context, FileSystem};
+use crate::context::{Context, FileSystem, Preset};
 use crate::proto::{ConnectionId, Identity};
 use crate::runtime::{EventLoop, NodeState, Settings, Threads};
 use crate::transport::{Network, Readiness, Scope, Socket, Target};
@@ -86,8 +86,13 @@ fn identity(node: &str, instance: u64) -> Identity {
 impl Harness {
     pub fn new() -> Self {
         let rng = fastrand::Rng::with_seed(1);
-        let context =
-            Context::new(Doorbell::new(|| ()), Arc::new(Threads::new()), Arc::new(FileSystem), rng);
+        let context = Context::new(
+            Doorbell::new(|| ()),
+            Arc::new(Threads::new()),
+            Arc::new(FileSystem),
+            Preset::Standard,
+            rng,
+        );
         let state = NodeState::new(context, None, Scope::Loopback, false);
         let resolver = Arc::new(|_: &str| Err(ErrorKind::Unsupported.into()));
         let settings =

@@ -17,6 +17,7 @@ use super::RingError;
 use super::disk::Disk;
 use super::header::{self, BadLabel, Header, MAX_CAPACITY, MIN_CAPACITY, RECORDS_AT};
 use super::map::Mapping;
+use super::sys::begin_write_back;
 use crate::base::file::ExpectedFile;
 
 pub(super) const MAPPED: &str = "ring.mapped";
@@ -226,8 +227,11 @@ impl Disk for RingFiles {
         self.synced.write_all_at(bytes, offset)
     }
 
+    /// The files are checked while the disk is at work, so that the check adds nothing to the wait.
     fn sync(&self) -> io::Result<()> {
-        self.synced.sync_data().and_then(|()| self.check())
+        begin_write_back(&self.synced)?;
+        self.check()?;
+        self.synced.sync_data()
     }
 
     /// The copy follows the records of the mapped file. Its space is not allocated in advance, so a

@@ -62,6 +62,11 @@ impl Indexer {
         self.changed.clear();
     }
 
+    /// Of the records that end before this offset, none has to be noted.
+    pub fn next_mark(&self) -> u64 {
+        self.next_mark
+    }
+
     /// Notes the end of a record, before readers can see it.
     #[inline(always)]
     pub fn note_boundary(&mut self, cursor: Cursor, previous_us: u64) {

@@ -44,6 +44,7 @@ mod start;
 mod state;
 mod store;
 mod syncer;
+mod sys;
 #[cfg(test)]
 pub(crate) mod tests;
 mod view;

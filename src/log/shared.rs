@@ -58,6 +58,8 @@ pub(crate) struct Log {
     append_bell: Arc<Doorbell>,
     /// Armed while the syncer sleeps.
     syncer_bell: Arc<Doorbell>,
+    /// Whether a reader has waited for a sync, though others need not, since the syncer last asked.
+    is_sync_awaited: AtomicBool,
     /// Held for reading by background reads, which keep the files open, and set once there may be no more.
     is_closed: Arc<RwLock<bool>>,
 }
@@ -94,6 +96,7 @@ impl Log {
             has_changes: AtomicBool::new(true),
             append_bell: Arc::new(append_bell),
             syncer_bell,
+            is_sync_awaited: AtomicBool::new(false),
             is_closed: Arc::default(),
         })
     }
@@ -114,6 +117,11 @@ impl Log {
     /// Whether a syncer or a source makes it durable, unlike a ring in memory.
     pub fn is_durable(&self) -> bool {
         self.parts.gate.has_sync()
+    }
+
+    /// Whether it is a producer's own ring, whose ops all wait for a sync.
+    pub fn is_synced_origin(&self) -> bool {
+        self.role() == Role::Origin && self.is_durable() && !self.parts.gate.sends_unsynced()
     }
 
     pub fn is_standby(&self, consumer: &Name) -> bool {
@@ -178,8 +186,20 @@ impl Log {
     pub(super) fn is_released_beyond(&self, offset: u64, reach: Reach) -> bool {
         offset < self.released(reach) || {
             self.append_bell.arm();
+            let gate = &self.parts.gate;
+            if gate.is_eager()
+                && !reach.past_sync
+                && (gate.synced()..self.parts.index.head()).contains(&offset)
+                && !self.is_sync_awaited.swap(true, Ordering::Relaxed)
+            {
+                self.parts.syncer.notify();
+            }
             offset < self.released(reach)
         }
+    }
+
+    pub(super) fn take_sync_awaited(&self) -> bool {
+        self.is_sync_awaited.swap(false, Ordering::Relaxed)
     }
 
     /// The bytes of the ops after `position` that are here, and when the first of those was appended.
@@ -389,18 +409,14 @@ impl Log {
     /// Whether a consumer at `position` must wait, as it has got further elsewhere than this member
     /// knows to be released.
     pub fn is_short_of(&self, position: Position) -> bool {
-        self.role() == Role::Member
-            && self.lock().replicated.position < position
-            && !self.is_of_earlier_set(position)
+        self.role() == Role::Member && {
+            let state = self.lock();
+            state.replicated.position < position && !state.is_of_earlier_set(position)
+        }
     }
 
-    /// Whether a position dates from before this member's set began. Its term says nothing then, as
-    /// each set counts its terms from 1.
     pub fn is_of_earlier_set(&self, position: Position) -> bool {
-        self.role() == Role::Member && position != Position::START && {
-            let state = self.lock();
-            state.member().is_current && position.epoch.ordinal < state.birth.ordinal
-        }
+        self.role() == Role::Member && self.lock().is_of_earlier_set(position)
     }
 
     /// Whether it is a member whose set may have gone far beyond the ops that it has.

@@ -94,6 +94,14 @@ impl LogState {
         self.member().stored.record.fate(term, seq).unwrap_or(in_term)
     }
 
+    /// Whether a position dates from before this member's set began. Its term says nothing then, as
+    /// each set counts its terms from 1.
+    pub(super) fn is_of_earlier_set(&self, position: Position) -> bool {
+        position != Position::START
+            && self.member().is_current
+            && position.epoch.ordinal < self.birth.ordinal
+    }
+
     pub fn member(&self) -> &MemberLogState {
         self.member.as_ref().expect("only a member's log is used as one")
     }

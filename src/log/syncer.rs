@@ -19,7 +19,7 @@ use super::settings::Role;
 use super::shared::Log;
 use super::state::LogState;
 use crate::base::fault::Failure;
-use crate::base::job::{BoxedJob, Job, Placement, PoolKind, Step};
+use crate::base::job::{BoxedJob, Job, Step};
 use crate::base::time::{Now, coarse_wall_us};
 use crate::wire::{Cause, Halt, Position};
 
@@ -27,7 +27,7 @@ use crate::wire::{Cause, Halt, Position};
 const MAX_GROUP_LEN: u64 = 8 << 20;
 /// How long the stored synced mark and durable positions may lag.
 const HEADER_LAG: Duration = Duration::from_secs(1);
-/// In `Eager` mode nobody waits for a sync, so the syncer sleeps between small ones to save CPU.
+/// While nobody waits for a sync, as in `Eager` mode, the syncer sleeps between small ones to save CPU.
 const EAGER_PAUSE: Duration = Duration::from_millis(5);
 
 pub(crate) struct Syncer {
@@ -58,13 +58,11 @@ impl Syncer {
         Self { log, disk, header, lagging_since: None, paused_until: None, standbys }
     }
 
-    /// Has the pool run it until its log stops.
-    pub fn spawn(self) -> io::Result<SyncerHandle> {
-        let parts = self.log.parts();
-        let (executor, notifier) = (parts.executor.clone(), parts.syncer.clone());
+    /// A job that runs it until its log stops.
+    pub fn into_job(self) -> (BoxedJob, SyncerHandle) {
+        let notifier = self.log.parts().syncer.clone();
         let handle = SyncerHandle(Arc::new(Mutex::new(Some(self))));
-        executor.spawn(Placement::Pool(PoolKind::Sync), BoxedJob::new(handle.clone(), notifier))?;
-        Ok(handle)
+        (BoxedJob::new(handle.clone(), notifier), handle)
     }
 
     /// Syncs once, if anything is due. Returns whether it did. A failure stops the log.
@@ -95,7 +93,10 @@ impl Syncer {
             self.close(now);
             return Step::Done;
         }
-        // A member's promise holds up a takeover, so it does not wait for the pause.
+        // The pause ends for a reader that is sent only synced ops, and for a promise that a takeover needs.
+        if self.log.take_sync_awaited() {
+            self.paused_until = None;
+        }
         if self.paused_until.is_some_and(|until| now < until)
             && !self.log.lock().is_header_awaited()
         {
@@ -287,12 +288,12 @@ fn superseded(state: &LogState) -> Option<Position> {
     }
 }
 
-/// A syncer that runs on the pool. It is absent once it has closed.
+/// A syncer that runs as a job. It is absent once it has closed.
 #[derive(Clone)]
 pub(crate) struct SyncerHandle(Arc<Mutex<Option<Syncer>>>);
 
 impl SyncerHandle {
-    /// Returns once a log that has stopped has had its last sync, on this thread or on the pool.
+    /// Returns once a log that has stopped has had its last sync, on this thread or in its job.
     pub fn close(&self) {
         let mut slot = self.0.lock();
         if let Some(mut syncer) = slot.take() {

@@ -11,19 +11,22 @@ use super::map::MapWriter;
 use super::retention::{self, TailSearch};
 use super::shared::Log;
 use crate::base::deadline::Deadline;
-use crate::base::doorbell::Doorbell;
+use crate::base::doorbell::FrequentRinger;
 use crate::base::time::coarse_wall_us;
 use crate::wire::record::{self, HEADER_LEN, Kind, OPENING_LEN, Record, Records};
 use crate::wire::{
     Asked, Clock, Draft, MAX_RECORD, Opening, Oversize, Position, Seq, encode_group,
 };
 
+/// Ringing a bell so many times costs about as much as unmuting it once.
+const MUTE_AFTER: u64 = 256;
+
 pub(crate) struct LogWriter {
     log: Arc<Log>,
     map: MapWriter,
     indexer: Indexer,
     position: Position,
-    bell: Arc<Doorbell>,
+    bell: FrequentRinger,
     /// A record that ends by this offset is known to fit.
     fits_up_to: u64,
     /// Room that ops leave free, so that a full ring can take the epoch record of its next opening.
@@ -37,7 +40,7 @@ pub(crate) struct LogWriter {
 impl LogWriter {
     pub(super) fn new(log: Arc<Log>, map: MapWriter, indexer: Indexer, position: Position) -> Self {
         Self {
-            bell: log.writers_bell(),
+            bell: FrequentRinger::new(log.writers_bell(), MUTE_AFTER),
             reserve: (log.capacity() / 16).min(4096) as usize,
             log,
             map,
@@ -178,6 +181,31 @@ impl LogWriter {
             self.publish(len, now_us);
         }
         Ok(self.position.seq)
+    }
+
+    /// Writes a short run of plain ops with one reading of the clock, and publishes them together.
+    ///
+    /// `next` is given the length of the longest payload that is known to fit, and ends the run with `None`.
+    #[inline]
+    pub fn write_run<'a>(&mut self, mut next: impl FnMut(usize) -> Option<&'a [u8]>) {
+        if !self.has_room(HEADER_LEN) {
+            return;
+        }
+        let (head, now_us) = (self.map.head(), coarse_wall_us());
+        let until_mark = self.indexer.next_mark().saturating_sub(head) as usize;
+        let spare = self.map.spare((self.fits_up_to - head) as usize);
+        let (mut len, mut position) = (0, self.position);
+        while len < until_mark
+            && let Some(payload) = (spare.len() - len).checked_sub(HEADER_LEN).and_then(&mut next)
+        {
+            let record = &mut spare[len..][..HEADER_LEN + payload.len()];
+            record::write_plain(record, payload, position, now_us);
+            (len, position.seq) = (len + record.len(), position.seq.plus(1));
+        }
+        if len > 0 {
+            self.position = position;
+            self.publish(len, now_us);
+        }
     }
 
     /// Takes the next records of another log in one copy, for as long as they follow the head, hold

@@ -9,7 +9,8 @@ use std::time::Duration;
 use super::driver::Driver;
 use super::handle::Node;
 use crate::base::deadline::NoBlocking;
-use crate::context::{Command, Context, FileSystem};
+use crate::base::sync::has_heavy_fence;
+use crate::context::{Command, Context, FileSystem, Preset};
 use crate::error::Error;
 use crate::proto::{Action, Authorise, Identity};
 use crate::runtime::{EventLoop, Idle, NodeState, Poller, Resolver, Settings, Threads, new_poll};
@@ -26,6 +27,7 @@ pub struct NodeBuilder {
     timeout: Duration,
     max_links: usize,
     idle: Idle,
+    preset: Preset,
     resolver: Resolver,
     tls: Option<Tls>,
     allows_plaintext: bool,
@@ -43,6 +45,7 @@ impl Node {
             timeout: Duration::from_secs(5),
             max_links: 4096,
             idle: Idle::default(),
+            preset: Preset::Standard,
             tls: None,
             allows_plaintext: false,
             authorise: None,
@@ -120,6 +123,20 @@ impl NodeBuilder {
         self
     }
 
+    /// Sets the node up for the lowest latency, in which no thread is woken for an op. It takes a whole core.
+    ///
+    /// - The loop never sleeps, unless a later call of [`idle`](Self::idle) says so.
+    /// - Consumers are [inline](crate::ConsumerBuilder::inline), unless they are given
+    ///   [workers](crate::ConsumerBuilder::workers) or are pulled from.
+    /// - The loop itself syncs the rings of producers under [`Release::Synced`](crate::Release::Synced).
+    ///
+    /// So every link of the node waits while a handler or the disk does. Append from handlers, or from the
+    /// thread that [drives](Self::build) the node.
+    pub fn low_latency(mut self) -> Self {
+        self.preset = Preset::LowLatency;
+        self.idle(Idle::Spin)
+    }
+
     /// Replaces the system's resolver for the addresses that are dialled.
     ///
     /// It is given `HOST:PORT` before each round of dialling, on another thread.
@@ -170,10 +187,17 @@ impl NodeBuilder {
         } else {
             Scope::Loopback
         };
+        // Linux takes a while over this in a process that has threads already.
+        has_heavy_fence();
         let (poll, bell) = new_poll()?;
         let mut rng = fastrand::Rng::with_seed(random_seed());
-        let context =
-            Context::new(bell, Arc::new(Threads::new()), Arc::new(FileSystem), rng.fork());
+        let context = Context::new(
+            bell,
+            Arc::new(Threads::new()),
+            Arc::new(FileSystem),
+            self.preset,
+            rng.fork(),
+        );
         for address in &self.connect {
             context.post(Command::Connect(scope.parse(address)?))?;
         }

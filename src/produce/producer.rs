@@ -90,6 +90,37 @@ impl Producer {
         self.append_record(ops.into_iter().map(Into::into), self.timeout)
     }
 
+    /// Appends each op as [`append`](Self::append) would, but faster if they are small and have only a payload.
+    ///
+    /// Unlike a group they are not atomic, and there may be any number. Returns the seq of the last.
+    /// They are published in runs of some kilobytes, so the iterator should not block.
+    ///
+    /// # Errors
+    /// As for `append`, at the first op that fails. Those before it stay, as [`appended`](Self::appended) shows.
+    #[inline]
+    pub fn append_each<'a>(
+        &mut self,
+        ops: impl IntoIterator<Item: Into<Draft<'a>>>,
+    ) -> Result<Seq, AppendError> {
+        let mut ops = ops.into_iter().map(Into::into).fuse();
+        loop {
+            // An op that needs more than the run can give is appended on its own, and a new run follows.
+            let mut left_over = None;
+            self.writer.write_run(|max_len| {
+                let op: Draft<'_> = ops.next()?;
+                if op.is_plain() && op.payload.len() <= max_len && self.tracker.is_settled() {
+                    return Some(op.payload);
+                }
+                left_over = Some(op);
+                None
+            });
+            match left_over.or_else(|| ops.next()) {
+                Some(op) => self.append(op)?,
+                None => return Ok(self.appended()),
+            };
+        }
+    }
+
     /// Serialises one op straight into the ring.
     ///
     /// `encode` is given `max_len` bytes, which hold leftovers, and returns how many it has written.

@@ -1,7 +1,7 @@
 //! The loop itself, as a function of readiness and time.
 //!
-//! A step handles commands and timers, reads, runs inline consumers and tasks, and then writes. So a
-//! reply and the report of what caused it leave in one write.
+//! A step handles commands and timers, reads, runs inline consumers and tasks, and then writes. An inline
+//! consumer's bookkeeping waits until what its handler has appended has been written.
 
 use std::mem;
 use std::sync::Arc;
@@ -91,8 +91,8 @@ impl EventLoop {
     }
 
     /// For a loop that spins. Returns whether a step has something to act on.
-    pub fn read_hot_link(&mut self) -> bool {
-        self.links.read_hot_link(&mut self.endpoint)
+    pub fn read_hot_link(&mut self, now: Now) -> bool {
+        self.links.read_hot_link(&mut self.endpoint, now)
     }
 
     /// Whether [`Self::has_work`] finds every link's input by itself.
@@ -147,15 +147,20 @@ impl EventLoop {
             self.handle_commands(now);
             has_changed = true;
         }
-        has_changed |= self.handle_ready(now);
-        self.links.write_all(&mut self.endpoint, now);
+        if self.jobs.has_yielded() {
+            self.send_ready(now);
+            self.jobs.resume(now.instant);
+            self.handle_commands(now);
+        }
+        has_changed |= self.send_ready(now);
         has_changed |= self.endpoint.run_local_link(now);
         self.advance_shutdown(now);
         self.links.handle_outputs(&mut self.endpoint, now);
         has_changed
     }
 
-    fn handle_ready(&mut self, now: Now) -> bool {
+    /// Acts on all that has notified the loop, and writes. Returns whether more than a log's head had changed.
+    fn send_ready(&mut self, now: Now) -> bool {
         let (mut taken, mut has_changed) = (mem::take(&mut self.taken), false);
         self.ready.take(&mut taken);
         for ready in taken.drain(..) {
@@ -168,10 +173,12 @@ impl EventLoop {
             }
         }
         self.taken = taken;
+        self.links.write_all(&mut self.endpoint, now);
         has_changed
     }
 
     /// Returns whether there were any.
+    #[inline]
     pub fn handle_commands(&mut self, now: Now) -> bool {
         let mut handled = 0;
         while handled < COMMAND_BUDGET
@@ -184,6 +191,7 @@ impl EventLoop {
         handled > 0
     }
 
+    #[cold]
     fn handle_command(&mut self, command: Command, now: Now) {
         let (endpoint, time) = (&mut self.endpoint, now.instant);
         match command {
@@ -263,6 +271,12 @@ impl EventLoop {
             && self.state.context.commands().is_empty()
     }
 
+    /// Ends whatever is left. After a panic, an inline consumer may be in the middle of its work.
+    pub fn close(&mut self) {
+        self.jobs.resume(Now::read().instant);
+        self.state.close();
+    }
+
     fn advance_shutdown(&mut self, now: Now) {
         if matches!(self.phase, Phase::Stopping(until) if self.has_stopped_work() || now.instant >= until)
         {
@@ -274,7 +288,7 @@ impl EventLoop {
             self.phase = Phase::Over;
             self.endpoint.change_connections(now.instant, |connections| connections.close_all());
             self.links.handle_outputs(&mut self.endpoint, now);
-            self.state.close();
+            self.close();
         }
     }
 }

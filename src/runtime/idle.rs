@@ -3,6 +3,8 @@
 use std::time::{Duration, Instant};
 use std::{io, mem, thread};
 
+use crate::base::time::Now;
+
 /// What a node's loop does when it has no work.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -21,6 +23,8 @@ pub enum Idle {
 }
 
 const ADAPTIVE_SPIN: Duration = Duration::from_micros(50);
+/// Reading the clocks takes longer than a look at shared memory.
+const LOOKS_PER_CLOCK_READING: u32 = 8;
 /// A spin that finds work pays for this many that do not, up to a limit.
 const REWARD: u32 = 3;
 const MAX_CREDIT: u32 = 16;
@@ -48,30 +52,37 @@ impl Idler {
         Self { idle, credit: 0, sleeps: 0, short_yields: 0, barred_until: None }
     }
 
-    /// Calls `look` until that finds work, the deadline comes, or it is time to sleep. Returns
-    /// whether it is.
+    /// Calls `look` until that finds work or the deadline comes, and returns about when that was.
+    /// `None` means that it is time to sleep.
     pub fn spin(
         &mut self,
         deadline: Option<Instant>,
-        mut look: impl FnMut(Instant) -> io::Result<bool>,
-    ) -> io::Result<bool> {
-        let began = Instant::now();
-        let (mut now, mut has_looked) = (began, false);
-        while self.decide(began, now) {
-            if mem::replace(&mut has_looked, true) && self.idle != Idle::Spin {
+        mut look: impl FnMut(Now) -> io::Result<bool>,
+    ) -> io::Result<Option<Now>> {
+        let looks = match self.idle {
+            Idle::Block => return Ok(None),
+            Idle::Spin => LOOKS_PER_CLOCK_READING,
+            Idle::Adaptive | Idle::SpinThenBlock(_) => 1,
+        };
+        let mut now = Now::read();
+        let began = now.instant;
+        while self.decide(began, now.instant) {
+            for _ in 0..looks {
+                if look(now)? {
+                    self.note_work();
+                    return Ok(Some(now));
+                }
+            }
+            if deadline.is_some_and(|deadline| now.instant >= deadline) {
+                return Ok(Some(now));
+            }
+            if self.idle != Idle::Spin {
                 thread::yield_now();
             }
-            let before = mem::replace(&mut now, Instant::now());
-            self.note_yield(before, now);
-            if look(now)? {
-                self.note_work();
-                return Ok(false);
-            }
-            if deadline.is_some_and(|deadline| now >= deadline) {
-                return Ok(false);
-            }
+            let before = mem::replace(&mut now, Now::read());
+            self.note_yield(before.instant, now.instant);
         }
-        Ok(true)
+        Ok(None)
     }
 
     fn note_work(&mut self) {

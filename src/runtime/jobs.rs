@@ -21,6 +21,7 @@ pub(super) struct LoopJobs {
     timers: Timers<JobId>,
     /// Kept for its memory.
     due: Vec<JobId>,
+    yielded: Vec<JobId>,
 }
 
 impl LoopJobs {
@@ -30,6 +31,7 @@ impl LoopJobs {
             ready: ReadyList::new(bell),
             timers: Timers::default(),
             due: Vec::new(),
+            yielded: Vec::new(),
         }
     }
 
@@ -56,18 +58,32 @@ impl LoopJobs {
         // A job that is listed twice would otherwise list itself twice again, for ever.
         due.sort_unstable();
         due.dedup();
-        for id in due.drain(..) {
-            match self.jobs.get_mut(id).map(|job| job.poll(now)) {
-                Some(Step::Again) => self.ready.push(id),
-                Some(Step::Sleep(Some(until))) => self.timers.expire_by(id, until),
-                Some(Step::Sleep(None)) | None => {}
-                Some(Step::Done) => {
-                    self.timers.cancel(id);
-                    self.jobs.remove(id);
-                }
-            }
-        }
+        due.drain(..).for_each(|id| self.poll(id, now));
         self.due = due;
         has_run
+    }
+
+    pub fn has_yielded(&self) -> bool {
+        !self.yielded.is_empty()
+    }
+
+    /// Polls the jobs that have yielded, until they no longer do.
+    pub fn resume(&mut self, now: Instant) {
+        while let Some(id) = self.yielded.pop() {
+            self.poll(id, now);
+        }
+    }
+
+    fn poll(&mut self, id: JobId, now: Instant) {
+        match self.jobs.get_mut(id).map(|job| job.poll(now)) {
+            Some(Step::Again) => self.ready.push(id),
+            Some(Step::Yield) => self.yielded.push(id),
+            Some(Step::Sleep(Some(until))) => self.timers.expire_by(id, until),
+            Some(Step::Sleep(None)) | None => {}
+            Some(Step::Done) => {
+                self.timers.cancel(id);
+                self.jobs.remove(id);
+            }
+        }
     }
 }

@@ -282,9 +282,9 @@ impl Links {
 
     /// Reads the link that all recent input has come from, if there is one, without waiting to hear that
     /// it is ready. That saves a spinning loop a system call. Returns whether anything happened.
-    pub fn read_hot_link(&mut self, endpoint: &mut Endpoint) -> bool {
+    pub fn read_hot_link(&mut self, endpoint: &mut Endpoint, now: Now) -> bool {
         let Some((id, HOT_STREAK..)) = self.streak else { return false };
-        !self.polled.contains(id) && self.read(id, endpoint, Now::read())
+        !self.polled.contains(id) && self.read(id, endpoint, now)
     }
 
     /// Returns whether there were bytes, or the link has ended.

@@ -1,7 +1,7 @@
 //! Waits for a loop's sockets, timers and doorbell with mio, and steps it.
 
+use std::io;
 use std::time::{Duration, Instant};
-use std::{io, mem};
 
 use mio::Token;
 
@@ -33,7 +33,7 @@ pub(crate) struct Poller {
     events: mio::Events,
     alarm: Alarm,
     idler: Idler,
-    kernel_asked_at: Instant,
+    next_kernel_check: Instant,
 }
 
 impl Poller {
@@ -45,7 +45,7 @@ impl Poller {
             events: mio::Events::with_capacity(1024),
             alarm,
             idler: Idler::new(idle),
-            kernel_asked_at: Instant::now(),
+            next_kernel_check: Instant::now(),
         })
     }
 
@@ -85,10 +85,10 @@ impl Poller {
 
     /// Waits and then steps. `now` may be a little old. Returns the time of the step.
     fn turn(&mut self, now: Instant, limit: Option<Instant>) -> io::Result<Instant> {
-        match self.wait(now, limit) {
-            Err(error) if error.kind() != io::ErrorKind::Interrupted => return Err(error),
-            _ => {}
-        }
+        let found_at = match self.wait(now, limit) {
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => None,
+            found_at => found_at?,
+        };
         for event in &self.events {
             match event.token() {
                 WAKER => {}
@@ -104,50 +104,47 @@ impl Poller {
                 }
             }
         }
-        let now = Now::read();
+        let now = found_at.unwrap_or_else(Now::read);
         self.event_loop.step(now);
         Ok(now.instant)
     }
 
-    fn wait(&mut self, now: Instant, limit: Option<Instant>) -> io::Result<()> {
-        let Self { event_loop, poll, events, alarm, idler, kernel_asked_at } = self;
-        let mut ask_kernel = |event_loop: &EventLoop, now: Instant| {
-            events.clear();
-            if !event_loop.polls_every_link() || now >= *kernel_asked_at + KERNEL_GAP {
-                *kernel_asked_at = now;
+    /// Returns the time at which a spin has ended, so that the step need not read the clocks again.
+    fn wait(&mut self, now: Instant, limit: Option<Instant>) -> io::Result<Option<Now>> {
+        let Self { event_loop, poll, events, alarm, idler, next_kernel_check } = self;
+        events.clear();
+        let polls_every_link = event_loop.polls_every_link();
+        let mut ask_kernel = |now: Instant| {
+            if !polls_every_link || now >= *next_kernel_check {
+                *next_kernel_check = now + KERNEL_GAP;
                 poll.poll(events, Some(Duration::ZERO))?;
             }
-            Ok(!events.is_empty())
+            io::Result::Ok(!events.is_empty())
         };
         if limit.is_some_and(|limit| now >= limit) || event_loop.has_work() {
-            return ask_kernel(event_loop, now).map(drop);
+            return ask_kernel(now).map(|_| None);
         }
         let deadline = earlier(limit, event_loop.poll_timeout());
         if deadline.is_some_and(|deadline| now >= deadline) {
-            return ask_kernel(event_loop, now).map(drop);
+            return ask_kernel(now).map(|_| None);
         }
-        // The first look is always at every socket, so that a busy link starves no other.
-        let mut has_looked = false;
-        let is_time_to_sleep = idler.spin(deadline, |now| {
-            if mem::replace(&mut has_looked, true)
-                && (event_loop.has_work() || event_loop.read_hot_link())
-            {
-                return Ok(true);
-            }
-            Ok(ask_kernel(event_loop, now)? || event_loop.has_work())
+        // The kernel is asked first, so that a busy link starves no other.
+        let ended_at = idler.spin(deadline, |now| {
+            Ok(ask_kernel(now.instant)? || event_loop.has_work() || event_loop.read_hot_link(now))
         })?;
-        if !is_time_to_sleep {
-            return Ok(());
+        if ended_at.is_some() {
+            return Ok(ended_at);
         }
         deadline.map_or(Ok(()), |deadline| alarm.ring_by(deadline))?;
         event_loop.prepare_to_sleep();
         let bell = event_loop.state().context.bell();
-        bell.park(|| poll.poll(events, event_loop.has_work().then_some(Duration::ZERO)))
+        bell.park(|| poll.poll(events, event_loop.has_work().then_some(Duration::ZERO)))?;
+        Ok(None)
     }
 }
 
 impl Drop for Poller {
     fn drop(&mut self) {
-        self.event_loop.state().close();
+        self.event_loop.close();
     }
 }

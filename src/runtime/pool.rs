@@ -171,7 +171,7 @@ impl Shared {
             Step::Sleep(until) if !state.jobs[id].is_woken => {
                 until.into_iter().for_each(|until| state.timers.expire_by(id, until));
             }
-            Step::Again | Step::Sleep(_) => {
+            Step::Again | Step::Yield | Step::Sleep(_) => {
                 state.jobs[id].is_woken = true;
                 state.queue.push_back(id);
             }

@@ -62,7 +62,7 @@ fn run_alone(mut job: BoxedJob) {
     job.attach(Arc::new(ThreadWaker(parker.unparker().clone())).into());
     loop {
         match job.poll(Instant::now()) {
-            Step::Again => {}
+            Step::Again | Step::Yield => {}
             Step::Sleep(Some(until)) => parker.park_deadline(until),
             Step::Sleep(None) => parker.park(),
             Step::Done => return,

@@ -13,7 +13,7 @@ use crate::base::doorbell::Doorbell;
 use crate::base::job::{Placement, PoolKind};
 use crate::base::manual_executor::ManualExecutor;
 use crate::base::time::Now;
-use crate::context::Context;
+use crate::context::{Context, Preset};
 use crate::proto::Identity;
 use crate::runtime::{EventLoop, NodeState, Settings};
 use crate::transport::Scope;
@@ -50,7 +50,13 @@ impl Process {
             timeout: Duration::from_secs(2),
         };
         let threads = Arc::new(ManualExecutor::default());
-        let context = Context::new(Doorbell::new(|| ()), threads.clone(), host.clone(), rng);
+        let context = Context::new(
+            Doorbell::new(|| ()),
+            threads.clone(),
+            host.clone(),
+            Preset::Standard,
+            rng,
+        );
         let state = NodeState::new(context, None, Scope::Loopback, false);
         let resolver = Arc::new(|_: &str| Err(io::ErrorKind::Unsupported.into()));
         let settings = Settings { identity, max_links: 100, authorise: None, resolver };

@@ -1,18 +1,22 @@
 //! A non-blocking socket of the kernel's, in a mio registry.
 
-use std::io::{self, IoSlice, Read};
+use std::io::{self, IoSlice};
 use std::net::Shutdown;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::Arc;
 
 use mio::unix::SourceFd;
 use mio::{Interest, Registry, Token};
-use rustix::net::SendFlags;
+use rustix::net::{RecvFlags, SendAncillaryBuffer, SendFlags, recv, send, sendmsg};
 use rustix::process::Uid;
 use slotmap::{Key, KeyData};
+use smallvec::SmallVec;
 
 use super::network::Socket;
 use crate::proto::ConnectionId;
+
+/// Up to this many bytes are quicker to join here than for the kernel to gather.
+const MAX_JOINED: usize = 512;
 
 /// The connection whose socket was registered under a token.
 pub(crate) fn connection_of(token: Token) -> ConnectionId {
@@ -52,12 +56,18 @@ impl Socket for Stream {
     }
 
     fn read(&mut self, buf: &mut [u8]) -> io::Result<usize> {
-        self.socket.read(buf)
+        Ok(recv(&self.socket, buf, RecvFlags::empty())?.0)
     }
 
     /// Without the flag, a closed peer would kill a host program that does not ignore SIGPIPE.
     fn write(&mut self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
-        self.socket.send_vectored_with_flags(slices, SendFlags::NOSIGNAL.bits() as i32)
+        let flags = SendFlags::NOSIGNAL;
+        if slices.iter().map(|slice| slice.len()).sum::<usize>() > MAX_JOINED {
+            return Ok(sendmsg(&self.socket, slices, &mut SendAncillaryBuffer::default(), flags)?);
+        }
+        let mut joined = SmallVec::<[u8; MAX_JOINED]>::new();
+        slices.iter().for_each(|slice| joined.extend_from_slice(slice));
+        Ok(send(&self.socket, &joined, flags)?)
     }
 
     fn finish(&mut self) {

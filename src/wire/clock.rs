@@ -1,10 +1,10 @@
 //! Clocks: a position for each of several producers.
 
-use std::borrow::Borrow;
+use std::cmp::Ordering;
 
 use smallvec::SmallVec;
 
-use super::field::{Field, Malformed, take_str};
+use super::field::{Field, Malformed};
 use super::{Name, Position};
 
 /// The most bytes that a clock takes when encoded: 21 for each entry, and its name.
@@ -26,13 +26,26 @@ impl Clock {
         self.encoded_len
     }
 
-    fn find(entries: &[(Name, Position)], producer: &str) -> Result<usize, usize> {
-        entries.binary_search_by(|(name, _)| (**name).cmp(producer))
+    /// It takes bytes, so that a record's entry is checked to be text only if it is new. Unlike the
+    /// library's search, this one ends at a match, and most clocks are tiny.
+    #[inline]
+    fn find(entries: &[(Name, Position)], producer: &[u8]) -> Result<usize, usize> {
+        let (mut low, mut high) = (0, entries.len());
+        while low < high {
+            let middle = low.midpoint(high);
+            match entries[middle].0.as_bytes().cmp(producer) {
+                Ordering::Less => low = middle + 1,
+                Ordering::Equal => return Ok(middle),
+                Ordering::Greater => high = middle,
+            }
+        }
+        Err(low)
     }
 
     /// [`Position::START`] if there is no entry.
     pub fn get(&self, producer: &str) -> Position {
-        Self::find(&self.entries, producer).map_or(Position::START, |index| self.entries[index].1)
+        Self::find(&self.entries, producer.as_bytes())
+            .map_or(Position::START, |index| self.entries[index].1)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (&Name, Position)> {
@@ -41,7 +54,7 @@ impl Clock {
 
     /// Moves an entry up to `position`, never down. Returns whether it moved.
     pub fn raise(&mut self, producer: &Name, position: Position) -> bool {
-        match Self::find(&self.entries, producer) {
+        match Self::find(&self.entries, producer.as_bytes()) {
             Ok(index) if self.entries[index].1 >= position => return false,
             Ok(index) => self.entries[index].1 = position,
             Err(_) if position == Position::START => return false,
@@ -55,36 +68,40 @@ impl Clock {
 
     /// Moves an entry to `position`, even down, as the resolution of a fork may.
     pub fn set(&mut self, producer: &Name, position: Position) {
-        match Self::find(&self.entries, producer) {
+        match Self::find(&self.entries, producer.as_bytes()) {
             Ok(index) => self.entries[index].1 = position,
             Err(_) => drop(self.raise(producer, position)),
         }
     }
 
+    #[inline]
     pub fn merge(&mut self, other: &Self) {
-        if !other.is_empty() {
-            self.raise_all(other.iter(), |producer| Some(producer.clone()));
+        match &other.entries[..] {
+            [] => {}
+            [(producer, position)] => _ = self.raise(producer, *position),
+            _ => self.raise_all(
+                other.iter().map(|(producer, position)| (producer.as_bytes(), position)),
+            ),
         }
     }
 
     /// Merges the entries that a record carries.
-    pub fn fold(&mut self, entries: &[u8]) {
+    #[inline]
+    pub fn fold(&mut self, mut entries: &[u8]) {
         if !entries.is_empty() {
-            self.raise_all(Dependencies(entries), |producer| Name::new(producer).ok());
+            self.raise_all(std::iter::from_fn(|| take_entry(&mut entries)));
         }
     }
 
     /// New entries are sorted in together, so that no order of a peer's takes quadratic time.
-    fn raise_all<'a, N: Borrow<str> + ?Sized + 'a>(
-        &mut self,
-        entries: impl Iterator<Item = (&'a N, Position)>,
-        name: impl Fn(&N) -> Option<Name>,
-    ) {
+    fn raise_all<'a>(&mut self, entries: impl Iterator<Item = (&'a [u8], Position)>) {
         let (known, mut is_sorted) = (self.entries.len(), true);
         for (producer, position) in entries.filter(|&(_, position)| position > Position::START) {
-            if let Ok(index) = Self::find(&self.entries[..known], producer.borrow()) {
+            if let Ok(index) = Self::find(&self.entries[..known], producer) {
                 self.entries[index].1 = position.max(self.entries[index].1);
-            } else if let Some(producer) = name(producer) {
+            } else if let Some(producer) =
+                str::from_utf8(producer).ok().and_then(|text| Name::new(text).ok())
+            {
                 is_sorted &= self.entries.last().is_none_or(|(last, _)| *last < producer);
                 self.encoded_len += entry_len(&producer);
                 self.entries.push((producer, position));
@@ -146,18 +163,25 @@ impl<'a> Iterator for Dependencies<'a> {
     type Item = (&'a str, Position);
 
     fn next(&mut self) -> Option<Self::Item> {
-        let mut input = self.0;
-        let len = u8::take(&mut input).ok()?;
-        let entry = (take_str(&mut input, len.into()).ok()?, Position::take(&mut input).ok()?);
-        self.0 = input;
-        Some(entry)
+        let (producer, position) = take_entry(&mut self.0)?;
+        Some((str::from_utf8(producer).ok()?, position))
     }
 }
 
-#[cold]
-pub(super) fn is_whole(entries: &[u8]) -> bool {
-    let mut rest = Dependencies(entries);
-    rest.all(|(producer, _)| Name::is_valid(producer)) && rest.0.is_empty()
+/// Leaves `entries` as they are, unless they begin with a whole entry.
+#[inline]
+fn take_entry<'a>(entries: &mut &'a [u8]) -> Option<(&'a [u8], Position)> {
+    let (&len, mut rest) = entries.split_first()?;
+    let entry = (rest.split_off(..len.into())?, Position::take(&mut rest).ok()?);
+    *entries = rest;
+    Some(entry)
+}
+
+#[inline(never)]
+pub(super) fn is_whole(mut entries: &[u8]) -> bool {
+    let is_name = |bytes| str::from_utf8(bytes).is_ok_and(Name::is_valid);
+    std::iter::from_fn(|| take_entry(&mut entries)).all(|(producer, _)| is_name(producer))
+        && entries.is_empty()
 }
 
 #[cfg(test)]

@@ -24,6 +24,7 @@ macro_rules! integers {
                 out.extend_from_slice(&self.to_le_bytes());
             }
 
+            #[inline]
             fn take(input: &mut &[u8]) -> Result<Self, Malformed> {
                 input.$get().map_err(|_| Malformed)
             }

@@ -27,14 +27,15 @@ impl Name {
         if Self::is_valid(text) { Ok(Self(text.into())) } else { Err(InvalidName::of(text)) }
     }
 
+    #[inline]
     pub fn is_valid(text: &str) -> bool {
-        Self::is_pattern(text) && text.bytes().all(|byte| byte != b'*')
+        let is_plain = |byte| matches!(byte, b' '..=b'~') && byte != b'*';
+        (1..=Self::MAX_LEN).contains(&text.len()) && text.bytes().all(is_plain)
+            || Self::is_pattern(text) && !text.contains('*')
     }
 
     fn is_pattern(text: &str) -> bool {
-        (1..=Self::MAX_LEN).contains(&text.len())
-            && (text.bytes().all(|byte| matches!(byte, b' '..=b'~'))
-                || !text.contains(char::is_control))
+        (1..=Self::MAX_LEN).contains(&text.len()) && !text.contains(char::is_control)
     }
 
     /// A name in which `*` may stand.
@@ -63,12 +64,14 @@ impl InvalidName {
 impl Deref for Name {
     type Target = str;
 
+    #[inline]
     fn deref(&self) -> &str {
         &self.0
     }
 }
 
 impl Borrow<str> for Name {
+    #[inline]
     fn borrow(&self) -> &str {
         self
     }

@@ -4,7 +4,7 @@ use xxhash_rust::xxh3::xxh3_64;
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
-use super::{Clock, Field, MAX_CLOCK, Opening, Position, clock, group};
+use super::{Clock, Field, MAX_CLOCK, Opening, Position, Seq, clock, group};
 
 /// The most bytes that one append can store: an op's payload, or a whole atomic group.
 pub const MAX_RECORD: usize = 32 << 20;
@@ -28,6 +28,18 @@ struct Header {
     stamp: U64,
 }
 const _: () = assert!(size_of::<Header>() == HEADER_LEN);
+
+impl Header {
+    #[inline(always)]
+    fn new(tag: u8, contents: &[u8], before: Position, appended_us: u64) -> Self {
+        let stamp = appended_us << 8 | u64::from(tag);
+        Self {
+            check: checksum(before, stamp, contents).into(),
+            body_len: (contents.len() as u32).into(),
+            stamp: stamp.into(),
+        }
+    }
+}
 
 /// What a record's body holds. No kind is zero, so blank space never parses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -67,12 +79,17 @@ impl<'a> Record<'a> {
         let (header, rest) = Header::ref_from_prefix(bytes).ok()?;
         let contents = rest.get(..header.body_len.get() as usize)?;
         let (mut tag, mut clock, mut body) = (header.stamp.get() as u8, &[][..], contents);
+        let past = |ops: u32| Position { seq: before.seq.plus(ops.into()), ..before };
+        // The commonest record leaves early, so that loops over records keep their state in registers.
+        if tag == Kind::Plain as u8 {
+            let (kind, after) = (Kind::Plain, past(1));
+            return Some(Self { header, kind, contents, clock, body, before, after });
+        }
         if tag & CLOCKED != 0 {
             let (len, rest) = contents.split_first_chunk()?;
             (clock, body) = rest.split_at_checked(u32::from_le_bytes(*len) as usize)?;
             tag ^= CLOCKED;
         }
-        let past = |ops: u32| Position { seq: before.seq.plus(ops.into()), ..before };
         let (kind, after) = match tag {
             1 => (Kind::Plain, past(1)),
             2 => (Kind::Group, past(u32::from_le_bytes(*body.first_chunk()?))),
@@ -144,13 +161,16 @@ pub(crate) fn finish(
     appended_us: u64,
 ) {
     let (header, body) = record.split_at_mut(HEADER_LEN);
-    let stamp = appended_us << 8 | u64::from(kind as u8 | if has_clock { CLOCKED } else { 0 });
-    let fields = Header {
-        check: checksum(before, stamp, body).into(),
-        body_len: (body.len() as u32).into(),
-        stamp: stamp.into(),
-    };
-    header.copy_from_slice(fields.as_bytes());
+    let tag = kind as u8 | if has_clock { CLOCKED } else { 0 };
+    header.copy_from_slice(Header::new(tag, body, before, appended_us).as_bytes());
+}
+
+/// Writes a whole record of one plain op. The checksum is taken from `payload`, so that it need not wait for the copy.
+#[inline(always)]
+pub(crate) fn write_plain(record: &mut [u8], payload: &[u8], before: Position, appended_us: u64) {
+    let (header, body) = record.split_at_mut(HEADER_LEN);
+    header.copy_from_slice(Header::new(Kind::Plain as u8, payload, before, appended_us).as_bytes());
+    body.copy_from_slice(payload);
 }
 
 /// Adds a whole record to `out`, with the body that `put_body` adds.
@@ -236,12 +256,32 @@ impl<'a> Iterator for Records<'a> {
 pub(crate) fn intact_prefix(bytes: &[u8], from: Position) -> (usize, Position, bool) {
     // As a fold this is less than half as fast: the padding of its state is copied for each record.
     let (mut rest, mut position, mut is_plain) = (bytes, from, true);
-    while let Some(record) = Record::parse(rest, position)
-        && record.kind != Kind::Pad
-        && record.is_intact()
-    {
-        (rest, position) = (&rest[record.len()..], record.after);
-        is_plain &= record.kind != Kind::Piece && record.clock.is_empty();
+    loop {
+        position.seq = pass_short_ops(&mut rest, position);
+        match Record::parse(rest, position) {
+            Some(record) if record.kind != Kind::Pad && record.is_intact() => {
+                (rest, position) = (&rest[record.len()..], record.after);
+                is_plain &= record.kind != Kind::Piece && record.clock.is_empty();
+            }
+            _ => break,
+        }
     }
     (bytes.len() - rest.len(), position, is_plain)
+}
+
+/// Moves past the intact records that hold one short op and no clock, and returns the last seq.
+/// With no other case to provide for, this loop is much faster than the general one.
+#[inline(never)]
+fn pass_short_ops(bytes: &mut &[u8], mut position: Position) -> Seq {
+    let mut rest = *bytes;
+    while let Ok((header, after)) = Header::ref_from_prefix(rest)
+        && header.stamp.get() as u8 == Kind::Plain as u8
+        && let len @ ..=SHORT_BODY = header.body_len.get() as usize
+        && let Some((body, after)) = after.split_at_checked(len)
+        && header.check.get() == checksum(position, header.stamp.get(), body)
+    {
+        (rest, position.seq) = (after, position.seq.plus(1));
+    }
+    *bytes = rest;
+    position.seq
 }

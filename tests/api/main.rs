@@ -18,6 +18,7 @@ mod history;
 mod jobs;
 mod link_faults;
 mod local_links;
+mod low_latency;
 mod peers;
 mod producer_sink;
 mod proxy;

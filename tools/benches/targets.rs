@@ -10,6 +10,7 @@ use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use common::{ONCEWIRE, SCRATCH, load, peak_mib, quartiles};
+use serde_json::Value;
 
 /// A name, where the figure and its control's are in the JSON, and the target for their ratio.
 /// Several places are added up.
@@ -34,8 +35,9 @@ const BY_DEFAULT: &[Figure] = &[
 ];
 
 /// A name, the arguments of `load`, and the figures. `DIR` stands for a directory on the disk.
-const CASES: [(&str, &str, &[Figure]); 16] = [
+const CASES: &[(&str, &str, &[Figure])] = &[
     ("64 B", "", &[throughput("≥ 0.7")]),
+    ("64 B, append_each of 64", "--group 64 --each", &[throughput("≥ 0.7")]),
     ("64 B in groups of 64", "--group 64", &[throughput("≥ 0.95")]),
     ("1 KiB", "--size 1KiB", &[throughput("≥ 0.95")]),
     ("1 KiB, TLS", "--size 1KiB --tls", &[throughput("≥ 0.85")]),
@@ -44,7 +46,7 @@ const CASES: [(&str, &str, &[Figure]); 16] = [
         "--size 1KiB --ring DIR",
         &[("bytes/s", "/bytes_per_s", "/disk_control_bytes_per_s", "≥ 0.6")],
     ),
-    ("round trip, spinning, inline", "--ping --inline --idle spin", &[p50("≤ 1.25"), p99("≤ 1.5")]),
+    ("round trip, low latency", "--ping --low-latency", &[p50("≤ 1.25"), p99("≤ 1.5")]),
     ("round trip, sleeping, inline", "--ping --inline --idle block", &[p50("≤ 1.1")]),
     ("round trip, sleeping, pooled", "--ping --idle block", &[p50("≤ 2")]),
     ("round trip, by default, inline", "--ping --inline", BY_DEFAULT),
@@ -60,20 +62,26 @@ const CASES: [(&str, &str, &[Figure]); 16] = [
         &[("p50, µs", "/latency_us/p50", TWO_SYNCS, "≤ 1.3")],
     ),
     (
-        "one host: round trip, spinning, unix",
-        "--ping --inline --idle spin --transport unix",
-        &[p50("")],
+        "round trip, low latency but sleeping, synced disk rings",
+        "--ping --low-latency --idle block --ring DIR",
+        &[("p50, µs", "/latency_us/p50", TWO_SYNCS, "≤ 1.3")],
     ),
     (
+        "round trip, low latency, synced disk rings",
+        "--ping --low-latency --ring DIR",
+        &[("p50, µs", "/latency_us/p50", TWO_SYNCS, "≤ 1.3")],
+    ),
+    ("one host: round trip, spinning, unix", "--ping --low-latency --transport unix", &[p50("")]),
+    (
         "one host: round trip, spinning, shm",
-        "--ping --inline --idle spin --transport shm",
+        "--ping --low-latency --transport shm",
         &[p50("≤ 0.25"), p99("")],
     ),
     ("one host: 64 B, shm", "--transport shm", &[throughput("")]),
     ("one host: 1 KiB, shm", "--size 1KiB --transport shm", &[throughput("")]),
 ];
 
-fn run(args: &str) -> serde_json::Value {
+fn run(args: &str) -> Value {
     load(&Vec::from_iter(
         args.split_whitespace().map(|arg| if arg == "DIR" { SCRATCH } else { arg }),
     ))
@@ -86,10 +94,10 @@ fn main() {
         (0..common::rounds()).map(|_| Vec::from_iter(cases.iter().map(|case| run(case.1)))),
     );
     println!("| case | figure | oncewire | control | ratio | quartiles | target |");
-    for (number, (case, _, figures)) in cases.iter().enumerate() {
+    for (at, (case, _, figures)) in cases.iter().enumerate() {
         for (figure, ours, theirs, target) in *figures {
             let pairs = results.iter().map(|round| {
-                let value = |key| round[number].pointer(key).unwrap().as_f64().unwrap();
+                let value = |key| number(&round[at], key);
                 [ours, theirs].map(|keys| keys.split(' ').map(value).sum::<f64>())
             });
             let [ours, theirs] =
@@ -100,8 +108,65 @@ fn main() {
             );
         }
     }
+    if "cycles".contains(&filter) {
+        cycles();
+    }
+    if "tails".contains(&filter) {
+        disk_tails();
+    }
     if "stalled".contains(&filter) {
         stalled_consumer();
+    }
+}
+
+fn number(json: &Value, key: &str) -> f64 {
+    json.pointer(key).unwrap().as_f64().unwrap()
+}
+
+/// The seconds that the children which have ended have spent in user space, and in the kernel.
+fn children_cpu_s() -> [f64; 2] {
+    const TICKS_PER_S: f64 = 100.0;
+    let stat = std::fs::read_to_string("/proc/self/stat").unwrap();
+    let mut fields = stat.rsplit_once(") ").unwrap().1.split(' ').skip(13);
+    [(); 2].map(|()| fields.next().unwrap().parse::<f64>().unwrap() / TICKS_PER_S)
+}
+
+/// Both ends' CPU time for each op, at the processor's nominal clock. Neither end spins.
+fn cycles() {
+    let about = std::fs::read_to_string("/proc/cpuinfo").unwrap();
+    let mhz = about.lines().find_map(|line| line.strip_prefix("cpu MHz")?.split(": ").nth(1));
+    let hz = mhz.unwrap().parse::<f64>().unwrap() * 1e6;
+    for args in ["", "--group 64 --each", "--group 64", "--size 1KiB", "--ping --inline"] {
+        let rounds = Vec::from_iter((0..common::rounds()).map(|_| {
+            let before = children_cpu_s();
+            let ops = number(&run(&format!("--no-control --idle block {args}")), "/ops");
+            let after = children_cpu_s();
+            [0, 1].map(|side| (after[side] - before[side]) * hz / ops)
+        }));
+        let [own, kernel] = [0, 1].map(|side| quartiles(rounds.iter().map(|it| it[side]))[1]);
+        println!("load {args}: {own:.0} cycles for each op, and {kernel:.0} in the kernel");
+    }
+}
+
+/// An open loop at half the rate that the disk has just shown.
+fn disk_tails() {
+    let setups = ["", "--low-latency --idle block"];
+    let rounds = Vec::from_iter((0..common::rounds()).map(|_| {
+        let disk = number(&run("--size 1KiB --ring DIR"), "/disk_control_bytes_per_s");
+        let args = format!("--no-control --size 1KiB --ring DIR --rate {:.0}", disk / 2048.0);
+        setups.map(|setup| {
+            let json = run(&format!("{args} {setup}"));
+            let steps = json["latency_over_time"].as_array().unwrap().iter();
+            let usual_max = quartiles(steps.map(|step| number(step, "/max_us")))[1];
+            [number(&json, "/latency_us/p50"), number(&json, "/latency_us/p999"), usual_max]
+        })
+    }));
+    for (at, setup) in setups.iter().enumerate() {
+        let [p50, p999, usual_max] =
+            [0, 1, 2].map(|figure| quartiles(rounds.iter().map(|it| it[at][figure]))[1] / 1e3);
+        println!(
+            "half the disk's rate {setup}: p50 {p50:.1} ms, p99.9 {p999:.1} ms, the worst of a usual 100 ms {usual_max:.1} ms"
+        );
     }
 }
 

@@ -83,6 +83,10 @@ impl Attached {
             std::thread::sleep(Duration::from_micros(150));
             tries < limit
         }))?;
+        // An outbox passes over each page once, so it gains nothing from the usual cache of 2 MiB.
+        if role == Role::Outbox {
+            connection.pragma_update(None, "cache_size", -256)?;
+        }
         // The log is opened by the first read in WAL mode.
         version(&connection).map_err(|error| failed(error.into()))?;
         let log = beside(&path, "-wal")?;

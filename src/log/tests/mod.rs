@@ -14,6 +14,7 @@ use super::disk::Disk;
 use super::header::{Header, RECORDS_AT};
 use super::registry::Registry;
 use super::*;
+use crate::base::job::{Executor, Placement, PoolKind};
 use crate::base::manual_executor::ManualExecutor;
 use crate::wire::record::{Kind, Records, put_opening};
 use crate::wire::tests::{at, record_of, seeded};
@@ -206,11 +207,32 @@ fn a_syncer_that_panics_stops_its_log() {
     let (volume, executor) =
         (Volume::new(CAPACITY, Cursor::default()), Arc::new(ManualExecutor::default()));
     let (writer, syncer) = open_on(&volume, executor.clone()).unwrap();
-    syncer.spawn().unwrap();
+    executor.spawn(Placement::Pool(PoolKind::Sync), syncer.into_job().0).unwrap();
     volume.platter.0.lock().fault = Some((0, Fault::Panicked));
     executor.step(Instant::now(), |_| true);
     let stopped = writer.log().take_changes().unwrap().stopped.unwrap();
     assert!(stopped.to_string().contains("the driver has a bug"), "{stopped}");
+}
+
+#[test]
+fn a_reader_that_waits_for_a_sync_ends_the_pause_of_an_eager_ring() {
+    let (mut rig, executor, now) =
+        (Rig::new(Cursor::default()), ManualExecutor::default(), Instant::now());
+    rig.drain();
+    let Rig { mut writer, syncer, mut reader, .. } = rig;
+    executor.spawn(Placement::Pool(PoolKind::Sync), syncer.into_job().0).unwrap();
+    let settle = || while executor.step(now, |_| true) {};
+    for _ in 0..2 {
+        writer.append(Kind::Plain, &[], 0, None, |_| Ok((0, 1))).unwrap();
+        settle();
+    }
+    let synced = || writer.log().lock().synced.position.seq;
+    assert_eq!(synced(), Seq(1));
+    let span = reader.read(CAPACITY).unwrap().unwrap();
+    reader.advance(span.to);
+    assert!(!reader.has_more());
+    settle();
+    assert!(synced() == Seq(2) && reader.has_more());
 }
 
 #[test]

@@ -101,24 +101,23 @@ impl<R: Deref<Target = [u8]>> Encoder<R> {
         self.records.iter().map(|(_, records)| records.len()).sum()
     }
 
-    fn pieces(&self) -> impl Iterator<Item = &[u8]> {
-        let (mut start, mut sent) = (self.bytes_sent, self.records_sent);
-        let last = self.records.back().map_or(start, |(at, _)| *at);
-        let pairs = self.records.iter().flat_map(move |(at, records)| {
-            let pair = [&self.bytes[start..*at], &records[sent..]];
-            (start, sent) = (*at, 0);
-            pair
-        });
-        pairs.chain([&self.bytes[last..]]).filter(|piece| !piece.is_empty())
-    }
-
     /// Points the first of `slices` at what is to be written next, and returns those.
     pub fn gather<'a, 's>(&'a self, slices: &'s mut [IoSlice<'a>]) -> &'s [IoSlice<'a>] {
-        let count = slices
-            .iter_mut()
-            .zip(self.pieces())
-            .map(|(slice, piece)| *slice = IoSlice::new(piece))
-            .count();
+        let (mut start, mut sent, mut count) = (self.bytes_sent, self.records_sent, 0);
+        let max_records = slices.len() / 2;
+        let mut add = |piece: &'a [u8]| {
+            if let Some(slice) = slices.get_mut(count).filter(|_| !piece.is_empty()) {
+                (*slice, count) = (IoSlice::new(piece), count + 1);
+            }
+        };
+        for (at, records) in self.records.iter().take(max_records) {
+            add(&self.bytes[start..*at]);
+            add(&records[sent..]);
+            (start, sent) = (*at, 0);
+        }
+        if self.records.len() <= max_records {
+            add(&self.bytes[start..]);
+        }
         &slices[..count]
     }
 

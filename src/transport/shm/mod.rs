@@ -54,19 +54,6 @@ impl SharedMemorySocket {
     pub fn accepted(socket: Stream) -> Self {
         Self { socket, pipes: None, has_wake_ups: false, is_closed: false, is_polled: false }
     }
-
-    /// Reads the messages whose only purpose was to make the socket readable.
-    fn take_wake_ups(&mut self) {
-        for _ in 0..MAX_WAKE_UPS {
-            match self.socket.read(&mut [0]) {
-                Ok(1..) => continue,
-                Err(error) if error.kind() == ErrorKind::WouldBlock => {}
-                Ok(0) | Err(_) => self.is_closed = true,
-            }
-            self.has_wake_ups = false;
-            return;
-        }
-    }
 }
 
 /// The pipes, or `WouldBlock` if their descriptor has yet to come.
@@ -103,12 +90,17 @@ impl Socket for SharedMemorySocket {
     }
 
     fn read(&mut self, buf: &mut [u8]) -> io::Result<usize> {
-        receive_pipes(&mut self.pipes, &self.socket)?;
-        // The socket's end is looked for first, so that all that was written before it is still read.
-        if self.has_wake_ups {
-            self.take_wake_ups();
-        }
         let pipes = receive_pipes(&mut self.pipes, &self.socket)?;
+        // The socket's end is looked for first, so that all that was written before it is still read.
+        for _ in 0..if self.has_wake_ups { MAX_WAKE_UPS } else { 0 } {
+            match self.socket.read(&mut [0]) {
+                Ok(1..) => continue,
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+                Ok(0) | Err(_) => self.is_closed = true,
+            }
+            self.has_wake_ups = false;
+            break;
+        }
         let mut len = pipes.read(buf)?;
         if len < buf.len() && !self.is_polled {
             pipes.await_input();

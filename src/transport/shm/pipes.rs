@@ -71,7 +71,9 @@ impl Pipes {
         if len > 0 {
             let (first, second) = buf[..len].split_at_mut(len.min(CAPACITY - index));
             self.memory.read(self.incoming + BYTES_AT + index, first);
-            self.memory.read(self.incoming + BYTES_AT, second);
+            if !second.is_empty() {
+                self.memory.read(self.incoming + BYTES_AT, second);
+            }
             self.read += len as u64;
             self.word(self.incoming, Word::Read).store(self.read, Release);
         }
@@ -86,7 +88,9 @@ impl Pipes {
             let (len, index) = (slice.len().min(room - total), self.written as usize % CAPACITY);
             let (first, second) = slice[..len].split_at(len.min(CAPACITY - index));
             self.memory.write(self.outgoing + BYTES_AT + index, first);
-            self.memory.write(self.outgoing + BYTES_AT, second);
+            if !second.is_empty() {
+                self.memory.write(self.outgoing + BYTES_AT, second);
+            }
             self.written += len as u64;
             total += len;
         }

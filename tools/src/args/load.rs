@@ -20,6 +20,9 @@ pub struct Load {
     /// Ops in each append call
     #[arg(long, value_name = "N", default_value = "1", value_parser = units::count)]
     pub group: u64,
+    /// Let the ops of a --group be records of their own, which are not atomic
+    #[arg(long, requires = "group", conflicts_with = "replicas")]
+    pub each: bool,
     /// Append N ops/s in all, and time latency from when each was due; repeat it for a test of each [default: flat out]
     #[arg(long, value_name = "N", value_parser = units::rate)]
     pub rate: Vec<u64>,
@@ -29,6 +32,9 @@ pub struct Load {
     /// Drive the nodes from the calling threads, and commit inline
     #[arg(long)]
     pub inline: bool,
+    /// Use the library's preset of that name: as --inline --idle spin, and the loops sync their own rings
+    #[arg(long)]
+    pub low_latency: bool,
     /// How the nodes wait for work, and so does the control [default: they spin briefly, and then sleep]
     #[arg(long, value_name = "HOW")]
     pub idle: Option<Idle>,
@@ -115,13 +121,23 @@ pub enum Transport {
 
 impl Transport {
     /// Where the node of this name listens, unless that is on a port.
-    pub fn address_in(self, dir: &Path, node: &str) -> Option<String> {
+    pub fn address_beside(self, path: &Path, node: &str) -> Option<String> {
         let scheme = match self {
             Self::Tcp => return None,
             Self::Unix => "unix",
             Self::Shm => "shm",
         };
-        Some(format!("{scheme}:{}", dir.join(node).display()))
+        Some(format!("{scheme}:{}.{node}", path.display()))
+    }
+}
+
+impl Addresses {
+    /// The first that is within this host.
+    pub fn local(&self) -> Option<(Transport, &Path)> {
+        self.listen.iter().chain(&self.connect).find_map(|address| {
+            let kind = if address.starts_with("shm:") { Transport::Shm } else { Transport::Unix };
+            Some((kind, units::socket_path(address)?))
+        })
     }
 }
 
@@ -167,9 +183,16 @@ pub struct Serve {
     /// End when stdin does, so as not to outlive the `load` that started this
     #[arg(long, hide = true)]
     pub child: bool,
-    /// Where its nodes listen, if that `load` links them without TCP
+    /// Its nodes listen beside this path, if that `load` links them without TCP
     #[arg(long, hide = true, requires = "child")]
-    pub sockets: Option<PathBuf>,
+    sockets: Option<PathBuf>,
     #[command(flatten)]
     pub addresses: Addresses,
+}
+
+impl Serve {
+    /// The path beside which its nodes can listen.
+    pub fn sockets(&self) -> Option<&Path> {
+        self.sockets.as_deref().or(self.addresses.local().map(|(_, path)| path))
+    }
 }

@@ -1,10 +1,12 @@
 //! The control's sockets, which sleep or spin as the nodes of its test do.
 
 use std::io::{self, ErrorKind, Read, Write};
-use std::net::TcpStream;
+use std::os::fd::AsRawFd;
 use std::time::{Duration, Instant};
 
+use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Token};
+use socket2::Socket;
 
 use crate::args::Idle;
 
@@ -29,10 +31,10 @@ fn spin<T>(mut call: impl FnMut() -> io::Result<T>) -> io::Result<T> {
 }
 
 /// It blocks in its reads and writes, or spins on them.
-pub struct StreamSocket(TcpStream, Idle);
+pub struct StreamSocket(Socket, Idle);
 
 impl StreamSocket {
-    pub fn new(stream: TcpStream, idle: Idle) -> io::Result<Self> {
+    pub fn new(stream: Socket, idle: Idle) -> io::Result<Self> {
         stream.set_nonblocking(idle == Idle::Spin).map(|()| Self(stream, idle))
     }
 }
@@ -55,29 +57,27 @@ impl Write for StreamSocket {
 
 /// It waits in mio before each read, or spins on the read and is in no poll at all.
 pub struct PingSocket {
-    stream: mio::net::TcpStream,
+    stream: Socket,
     poll: Poll,
     events: Events,
     idle: Idle,
 }
 
 impl PingSocket {
-    pub fn new(stream: TcpStream) -> io::Result<Self> {
+    pub fn new(stream: Socket) -> io::Result<Self> {
         stream.set_nonblocking(true)?;
-        let (stream, events) = (mio::net::TcpStream::from_std(stream), Events::with_capacity(1));
+        let events = Events::with_capacity(1);
         let mut socket = Self { stream, poll: Poll::new()?, events, idle: Idle::Spin };
         socket.set_idle(Idle::Block).map(|()| socket)
     }
 
     pub fn set_idle(&mut self, idle: Idle) -> io::Result<()> {
-        let registry = self.poll.registry();
+        let (registry, mut source) = (self.poll.registry(), SourceFd(&self.stream.as_raw_fd()));
         match (std::mem::replace(&mut self.idle, idle), idle) {
-            (Idle::Spin, Idle::Block) => registry.register(
-                &mut self.stream,
-                Token(0),
-                Interest::READABLE | Interest::WRITABLE,
-            ),
-            (Idle::Block, Idle::Spin) => registry.deregister(&mut self.stream),
+            (Idle::Spin, Idle::Block) => {
+                registry.register(&mut source, Token(0), Interest::READABLE | Interest::WRITABLE)
+            }
+            (Idle::Block, Idle::Spin) => registry.deregister(&mut source),
             _ => Ok(()),
         }
     }

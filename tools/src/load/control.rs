@@ -6,11 +6,11 @@
 //! credit or commit. Under TLS a stream goes through bare rustls, and a ping stays raw.
 
 use std::io::{self, BufReader, Read, Write};
-use std::net::TcpStream;
 use std::time::Instant;
 
-use socket2::SockRef;
+use socket2::Socket;
 
+use super::address::is_local;
 use super::bare_socket::{PingSocket, SILENCE, StreamSocket};
 use super::bare_tls;
 use super::exchange::{read_message, write_message};
@@ -29,16 +29,16 @@ const HEADER_LEN: usize = 16;
 const SPIN: u8 = 1;
 
 /// On loopback, buffers that stay in the cache are faster than the ones that Linux grows.
-fn tune(stream: &TcpStream) -> io::Result<()> {
-    if stream.peer_addr()?.ip().is_loopback() {
-        SockRef::from(stream).set_send_buffer_size(WRITE_LEN)?;
-        SockRef::from(stream).set_recv_buffer_size(WRITE_LEN)?;
+fn tune(stream: &Socket) -> io::Result<()> {
+    if is_local(stream)? {
+        stream.set_send_buffer_size(WRITE_LEN)?;
+        stream.set_recv_buffer_size(WRITE_LEN)?;
     }
     stream.set_read_timeout(Some(SILENCE))?;
     stream.set_write_timeout(Some(SILENCE))
 }
 
-pub fn run_near(plan: &Plan, stream: TcpStream) -> io::Result<Vec<Control>> {
+pub fn run_near(plan: &Plan, stream: Socket) -> io::Result<Vec<Control>> {
     tune(&stream)?;
     let (offset_ns, idles) = (clock_offset_ns(&stream)?, plan.control_idles());
     if plan.ping {
@@ -57,7 +57,7 @@ pub fn run_near(plan: &Plan, stream: TcpStream) -> io::Result<Vec<Control>> {
     Ok(vec![Control::time(Some(idles[0]), run)?])
 }
 
-pub fn run_far(plan: &Plan, mut stream: TcpStream) -> io::Result<()> {
+pub fn run_far(plan: &Plan, mut stream: Socket) -> io::Result<()> {
     tune(&stream)?;
     for _ in 0..CLOCK_READINGS {
         stream.read_exact(&mut [0])?;
@@ -78,7 +78,7 @@ pub fn run_far(plan: &Plan, mut stream: TcpStream) -> io::Result<()> {
 const CLOCK_READINGS: usize = 4;
 
 /// How far the far end's clock is ahead, from the quickest of a few round trips.
-fn clock_offset_ns(mut stream: &TcpStream) -> io::Result<i64> {
+fn clock_offset_ns(mut stream: &Socket) -> io::Result<i64> {
     let mut best = (u64::MAX, 0);
     for _ in 0..CLOCK_READINGS {
         let (before, mut theirs) = (wall_ns(), [0; 8]);
@@ -90,7 +90,7 @@ fn clock_offset_ns(mut stream: &TcpStream) -> io::Result<i64> {
             u64::from_le_bytes(theirs).wrapping_sub(before + round_trip / 2) as i64,
         ));
     }
-    Ok(if stream.peer_addr()?.ip().is_loopback() { 0 } else { best.1 })
+    Ok(if is_local(stream)? { 0 } else { best.1 })
 }
 
 fn pour(plan: &Plan, mut stream: impl Read + Write, offset_ns: i64) -> io::Result<Tally> {

@@ -1,11 +1,10 @@
-//! How the two ends of a test get their connections, over one port and whichever of them dials.
+//! How the two ends of a test get their connections, at one address and whichever of them dials.
 //!
 //! Each connection begins with a call that says what it is for, and an answer. After that it
 //! belongs to the control or to a node.
 
 use std::collections::BTreeMap;
 use std::io::{self, Read, Write};
-use std::net::{SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail};
@@ -13,12 +12,13 @@ use oncewire::Side;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use socket2::Socket;
 
+use super::address::{self, Listener};
 use super::plan::Plan;
 use super::station::Station;
 use crate::args::{Addresses, Transport, Usage};
 use crate::console::Console;
-use crate::units;
 
 const MAGIC: &[u8; 8] = b"onceload";
 const MAX_MESSAGE: u32 = 2 << 20;
@@ -87,7 +87,7 @@ pub fn read_message<T: DeserializeOwned>(mut input: impl Read) -> io::Result<T> 
 }
 
 /// A stream whose reads all end by one deadline, however slowly the bytes come.
-struct Hurried<'a>(&'a TcpStream, Instant);
+struct Hurried<'a>(&'a Socket, Instant);
 
 impl Read for Hurried<'_> {
     fn read(&mut self, buf: &mut [u8]) -> io::Result<usize> {
@@ -98,36 +98,31 @@ impl Read for Hurried<'_> {
 }
 
 /// Dials, and returns the connection with the answer to the call.
-pub fn call(address: &str, call: Call) -> io::Result<(TcpStream, Answer)> {
-    let mut stream = Err(io::ErrorKind::AddrNotAvailable.into());
-    for target in address.to_socket_addrs()? {
-        stream = stream.or_else(|_| TcpStream::connect_timeout(&target, PATIENCE));
-    }
-    let stream = stream?;
-    stream.set_nodelay(true)?;
+pub fn call(address: &str, call: Call) -> io::Result<(Socket, Answer)> {
+    let stream = address::dial(address, PATIENCE)?;
     write_message(&stream, &call)?;
     let answer = read_message(Hurried(&stream, Instant::now() + 2 * PATIENCE))?;
     Ok((stream, answer))
 }
 
 /// Says that the answer to an offer has come in time.
-pub fn confirm(mut stream: &TcpStream) -> io::Result<()> {
+pub fn confirm(mut stream: &Socket) -> io::Result<()> {
     stream.write_all(&[1])
 }
 
-pub fn is_confirmed(stream: &TcpStream) -> bool {
+pub fn is_confirmed(stream: &Socket) -> bool {
     Hurried(stream, Instant::now() + 2 * PATIENCE).read_exact(&mut [0]).is_ok()
 }
 
-pub struct Listeners(Vec<TcpListener>);
+pub struct Listeners(Vec<Listener>);
 
 impl Listeners {
     pub fn bind(addresses: &Addresses, console: &Console) -> anyhow::Result<Self> {
-        let mut all = addresses.listen.iter().chain(&addresses.connect);
-        if let Some(address) = all.find(|address| units::socket_path(address).is_some()) {
-            bail!(Usage(format!(
-                "`load` and `serve` meet over TCP, and not at {address}: within one host, run `oncewire load --transport unix` or `shm`"
-            )));
+        let count = addresses.listen.len() + addresses.connect.len();
+        if addresses.local().is_some() && (count > 1 || addresses.cert.is_some()) {
+            bail!(Usage(
+                "a test at a unix: or shm: address has no TLS and no other address: leave those out".into()
+            ));
         }
         let mut listeners = Self(Vec::new());
         for address in &addresses.listen {
@@ -136,22 +131,19 @@ impl Listeners {
         Ok(listeners)
     }
 
-    pub fn add(&mut self, address: &str) -> anyhow::Result<SocketAddr> {
+    /// Returns the address with its port.
+    pub fn add(&mut self, address: &str) -> anyhow::Result<&str> {
         let listener =
-            TcpListener::bind(address).with_context(|| format!("cannot listen on {address}"))?;
-        listener.set_nonblocking(true)?;
-        let bound = listener.local_addr()?;
-        self.0.push(listener);
-        Ok(bound)
+            Listener::bind(address).with_context(|| format!("cannot listen on {address}"))?;
+        Ok(&self.0.push_mut(listener).address)
     }
 
     /// Waits up to `time` for a call. A caller that makes none in time is dropped.
-    pub fn next_call(&self, time: Duration) -> Option<(TcpStream, Call)> {
+    pub fn next_call(&self, time: Duration) -> Option<(Socket, Call)> {
         let mut ready: Vec<_> =
-            self.0.iter().map(|listener| PollFd::new(listener, PollFlags::IN)).collect();
+            self.0.iter().map(|listener| PollFd::new(&listener.socket, PollFlags::IN)).collect();
         poll(&mut ready, Timespec::try_from(time).ok().as_ref()).ok()?;
-        let (stream, _) = self.0.iter().find_map(|listener| listener.accept().ok())?;
-        stream.set_nodelay(true).ok()?;
+        let stream = self.0.iter().find_map(|listener| listener.accept().ok())?;
         let call = read_message(Hurried(&stream, Instant::now() + PATIENCE)).ok()?;
         // A caller says nothing more until it is answered, so this is one that has given up.
         let mut after = [PollFd::new(&stream, PollFlags::IN)];
@@ -180,7 +172,7 @@ pub struct Switchboard {
     pub stations: Vec<Station>,
     end: End,
     /// Where this end dials, if it is the one that does.
-    pub dials: Option<String>,
+    dials: Option<String>,
     /// When each link was last dialled.
     dialled: BTreeMap<(u64, u64), Instant>,
     /// When every link was last seen to be up, or the last of them made.
@@ -193,7 +185,8 @@ impl Switchboard {
             plan,
             stations: Vec::new(),
             end,
-            dials,
+            // Without TCP, the nodes dial each other by themselves.
+            dials: dials.filter(|_| plan.transport == Transport::Tcp),
             dialled: BTreeMap::new(),
             whole_at: Instant::now(),
         }
@@ -215,7 +208,7 @@ impl Switchboard {
     }
 
     /// Attaches a call for one of the test's links, and turns any other away.
-    pub fn answer(&mut self, stream: TcpStream, call: Call) {
+    pub fn answer(&mut self, stream: Socket, call: Call) {
         let station = match call {
             Call::Link { token, producer, consumer } if token == self.plan.token => {
                 self.ends(producer, consumer)
@@ -224,7 +217,7 @@ impl Switchboard {
         };
         let answer = if station.is_some() { Answer::Accepted(self.plan) } else { Answer::Busy };
         if let (Ok(()), Some((station, _))) = (write_message(&stream, &answer), station) {
-            let _ = station.node.attach(stream, Side::Accepted);
+            let _ = station.node.attach(stream.into(), Side::Accepted);
         }
     }
 
@@ -248,10 +241,7 @@ impl Switchboard {
             self.dialled.clear();
             return Ok(true);
         }
-        // Without TCP, the nodes dial each other by themselves.
-        for (producer, consumer) in
-            self.plan.links().filter(|_| self.plan.transport == Transport::Tcp)
-        {
+        for (producer, consumer) in self.plan.links() {
             let (Some(address), Some((station, peer))) =
                 (&self.dials, self.ends(producer, consumer))
             else {
@@ -272,7 +262,7 @@ impl Switchboard {
             else {
                 break;
             };
-            station.node.attach(stream, Side::Dialled)?;
+            station.node.attach(stream.into(), Side::Dialled)?;
             self.dialled.insert((producer, consumer), Instant::now());
             anyhow::ensure!(
                 !crate::signals::should_stop(),

@@ -46,7 +46,7 @@ pub fn serve(args: &Serve) -> anyhow::Result<()> {
         }
         // Certificates are read anew for each test.
         match Security::new(&args.addresses)
-            .and_then(|security| Test::start(plan, dials, dir, args.sockets.as_deref(), &security))
+            .and_then(|security| Test::start(plan, dials, dir, args.sockets(), &security))
             .and_then(|test| test.run(&listeners))
         {
             Err(error) if args.child && !signals::should_stop() => return Err(error),
@@ -61,9 +61,9 @@ pub fn serve(args: &Serve) -> anyhow::Result<()> {
 
 /// Looks once for a near end. Returns its plan, and its address if it is this end that dials.
 fn meet(listeners: &Listeners, args: &Serve, console: &Console) -> Option<(Plan, Option<String>)> {
-    let (own, is_child) = (&args.addresses, args.child);
+    let own = &args.addresses;
     let check = |plan: Plan| match plan.tls == own.cert.is_some() {
-        true if plan.transport != Transport::Tcp && !is_child => {
+        true if plan.transport != Transport::Tcp && args.sockets().is_none() => {
             Err("it links over TCP only".into())
         }
         true => plan.check(),
@@ -137,7 +137,7 @@ impl Test {
                 (Checker::new(payloads.clone(), plan.producers, plan.step()), ready.clone());
             let dir = scratch.as_ref().map(|scratch| scratch.path().to_owned());
             let name = far_name(consumer);
-            let address = sockets.and_then(|dir| plan.transport.address_in(dir, &name));
+            let address = sockets.and_then(|path| plan.transport.address_beside(path, &name));
             board.stations.push(Station::start(
                 address.into_iter().fold(plan.node(&name, security), NodeBuilder::listen),
                 plan.inline,

@@ -10,6 +10,7 @@ use plotters::prelude::*;
 
 use super::report::{Measured, Report};
 use super::verdict::Verdict;
+use crate::args::Idle;
 
 const SIZE: (u32, u32) = (900, 380);
 const STYLE: &str = "body { font: 16px/1.5 system-ui, sans-serif; max-width: 900px; margin: 2em auto; padding: 0 1em; color: #222 } \
@@ -201,8 +202,10 @@ pub fn histogram_log(reports: &[Report], began: SystemTime) -> anyhow::Result<Ve
         .with_max_value_divisor(1e6)
         .begin_log_with(&mut log, &mut serializer)?;
     for report in reports {
-        let controls = report.controls.iter().rev().zip(["control", "spinning-control"]).rev();
-        let controls = controls.map(|(control, who)| (who, &control.measured));
+        let controls = report.controls.iter().map(|control| {
+            let is_extra = report.controls.len() > 1 && control.idle == Some(Idle::Spin);
+            (if is_extra { "spinning-control" } else { "control" }, &control.measured)
+        });
         for (who, measured) in controls.chain([("oncewire", &report.oncewire)]) {
             let tag = format!(
                 "{who}-{}B-{}",

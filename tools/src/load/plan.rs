@@ -24,9 +24,13 @@ pub struct Plan {
     pub size: u64,
     pub duration: Duration,
     pub group: u64,
+    #[serde(default)]
+    pub each: bool,
     pub rate: Option<u64>,
     pub ping: bool,
     pub inline: bool,
+    #[serde(default)]
+    pub low_latency: bool,
     pub idle: Option<Idle>,
     #[serde(default)]
     pub transport: Transport,
@@ -41,18 +45,20 @@ pub struct Plan {
 
 impl Plan {
     pub fn new(args: &Load, size: u64, rate: Option<u64>) -> Self {
-        let &Load { seconds, group, window, ping, inline, producers, consumers, .. } = args;
+        let &Load { seconds, group, window, ping, low_latency, producers, consumers, .. } = args;
         let (token, on_disk, control) = (fastrand::u64(..), args.ring.is_some(), !args.no_control);
         Self {
             token,
             size,
             duration: seconds,
             group,
+            each: args.each,
             rate,
             ping,
-            inline,
-            idle: args.idle,
-            transport: args.transport,
+            inline: args.inline || low_latency,
+            low_latency,
+            idle: args.idle.or(low_latency.then_some(Idle::Spin)),
+            transport: args.addresses.local().map_or(args.transport, |(transport, _)| transport),
             on_disk,
             eager: args.release == Release::Eager,
             producers,
@@ -109,6 +115,7 @@ impl Plan {
     }
 
     pub fn set_up(&self, node: NodeBuilder) -> NodeBuilder {
+        let node = if self.low_latency { node.low_latency() } else { node };
         node.cluster(&format!("load-{:016x}", self.token)).idle(match self.idle {
             None => oncewire::Idle::Adaptive,
             Some(Idle::Block) => oncewire::Idle::Block,

@@ -64,6 +64,8 @@ pub struct Report {
     pub peer: Option<String>,
     pub round_trip: Duration,
     pub is_on_one_host: bool,
+    /// Ends that meet at a path may have no network in common.
+    pub has_unix_control: bool,
     /// Whether a signal cut it short.
     pub was_stopped: bool,
     pub set: Option<SetFigures>,
@@ -90,6 +92,7 @@ impl Report {
             peer: None,
             round_trip: Duration::ZERO,
             is_on_one_host: true,
+            has_unix_control: false,
             was_stopped: false,
             set: None,
         }
@@ -128,7 +131,11 @@ impl Report {
     }
 
     pub fn control_name(&self, control: &Control) -> String {
-        let what = if self.plan.tls && !self.plan.ping { "bare rustls" } else { "raw TCP" };
+        let what = match self.plan {
+            Plan { tls: true, ping: false, .. } => "bare rustls",
+            _ if self.has_unix_control => "raw Unix",
+            _ => "raw TCP",
+        };
         match control.idle {
             Some(Idle::Spin) => format!("{what}, spinning"),
             Some(Idle::Block) if self.plan.ping => format!("{what}, sleeping"),
@@ -164,7 +171,7 @@ impl Report {
         let mut object = json!({
             "size": size, "group": group, "rate": rate, "ping": ping, "inline": inline, "on_disk": on_disk,
             "producers": producers, "consumers": consumers, "tls": self.plan.tls, "window": self.plan.window,
-            "idle": self.plan.idle, "transport": self.plan.transport, "hindrances": self.hindrances(),
+            "each": self.plan.each, "low_latency": self.plan.low_latency, "idle": self.plan.idle, "transport": self.plan.transport, "hindrances": self.hindrances(),
             "interrupted": self.was_stopped,
             "kept_up": rate.map(|_| self.kept_up()),
             "latency_over_time": self.latency_over_time().map(|(seconds, [p50, p99, max])| {
@@ -223,7 +230,12 @@ impl fmt::Display for Report {
             (true, false) => "disk",
             (false, _) => "memory",
         };
-        let commits = if self.plan.inline { "inline" } else { "pooled" };
+        let call = if self.plan.each { "append_each" } else { "append" };
+        let commits = match self.plan {
+            Plan { low_latency: true, .. } => "low latency",
+            Plan { inline: true, .. } => "inline",
+            _ => "pooled",
+        };
         let link = match self.plan.transport {
             Transport::Tcp if self.plan.tls => ", TLS",
             Transport::Tcp => "",
@@ -239,7 +251,7 @@ impl fmt::Display for Report {
         };
         writeln!(
             f,
-            "{size} B ops, {group} to an append, {pace}; {ring} ring, {commits}, {nodes}{link}\n"
+            "{size} B ops, {group} to an {call}, {pace}; {ring} ring, {commits}, {nodes}{link}\n"
         )?;
 
         let headings =

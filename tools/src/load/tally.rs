@@ -124,10 +124,10 @@ impl Checker {
 
     #[inline]
     pub fn check<'a>(&mut self, producer: &str, ops: impl Iterator<Item = Op<'a>>) {
-        if !self.verifiers.contains_key(producer) {
-            self.verifiers.insert(producer.into(), Verifier::default());
-        }
-        let verifier = self.verifiers.get_mut(producer).expect("it was just made");
+        let verifier = match self.verifiers.get_mut(producer) {
+            Some(verifier) => verifier,
+            None => self.verifiers.entry(producer.into()).or_default(),
+        };
         let (mut now_ns, before) = (None, self.tally.ops);
         for op in ops {
             match op.headers().next() {

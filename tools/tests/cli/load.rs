@@ -31,6 +31,7 @@ fn every_mode_verifies_its_ops_beside_a_control() {
     for mode in [
         "--size 0",
         "--size 5 --group 10 --inline",
+        "--group 100 --each --inline --ring-size 64KiB",
         "--size 1MiB",
         "--ping",
         "--ping --inline --producers 2 --consumers 2",
@@ -38,6 +39,7 @@ fn every_mode_verifies_its_ops_beside_a_control() {
         "--ping --idle block",
         "--ping --inline --idle spin",
         "--inline --idle spin",
+        "--low-latency --ping --ring rings",
         "--tls --inline --idle spin",
         "--transport unix --producers 2 --consumers 2",
         "--transport shm --size 1MiB",
@@ -98,6 +100,28 @@ fn one_serve_takes_test_after_test_whichever_end_dials() {
         results(&mut first);
         results(&mut site.start(&format!("load --json --seconds 0.2 --ping {near} @")));
         serve.signal(Signal::TERM).ends(0, "");
+    }
+}
+
+#[test]
+fn the_two_ends_meet_at_a_path_that_a_killed_serve_has_left() {
+    for (scheme, far, near) in [("shm", "--listen", "--connect"), ("unix", "--connect", "--listen")]
+    {
+        let site = Site::new();
+        let mut killed = site.start(&format!("serve --listen {scheme}:link"));
+        eventually(|| site.path("link").exists());
+        killed.kill();
+        let mut serve = site.start(&format!("serve {far} {scheme}:link"));
+        for mode in ["--ping", "--consumers 2"] {
+            let args = format!("load --json --seconds 0.2 {mode} {near} {scheme}:link");
+            let json = results(&mut site.start(&args));
+            assert!(
+                json["transport"] == scheme && json["control"]["ops"].as_u64() > Some(0),
+                "{json}"
+            );
+        }
+        serve.signal(Signal::TERM).ends(0, "");
+        assert!(!site.path("link").exists());
     }
 }
 

@@ -42,7 +42,7 @@ fn a_config_file_names_a_socket_beside_itself_and_its_check_knows_who_has_that()
 fn what_needs_a_port_refuses_a_path_and_names_the_way_out() {
     let site = Site::new();
     site.start("recv --consumer c --listen @ --metrics unix:m").ends(2, "write HOST:PORT");
-    site.start("serve --listen shm:link").ends(2, "load --transport");
+    site.start("serve --listen shm:link --listen @").ends(2, "no other address");
     site.start("recv --consumer c --listen unix:").ends(2, "unix:PATH or shm:PATH");
     site.start("recv --consumer c --listen shm:no/such/dir")
         .ends(1, "cannot listen on shm:no/such/dir");

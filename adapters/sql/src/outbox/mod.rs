@@ -117,7 +117,7 @@ impl<D: Database> Source for Outbox<D> {
             return Ok(Seq(self.row.head));
         }
         let began = Instant::now();
-        let Self { session, row, pass, pass_began, is_causal, .. } = self;
+        let Self { session, row, pass, pass_began, is_causal, latest, .. } = self;
         let mut find_rows = |tx: &mut Tx<'_, '_, D>, producer: &str| {
             if pass.is_none() {
                 *pass = Ids::committed(tx, producer)?;
@@ -132,7 +132,10 @@ impl<D: Database> Source for Outbox<D> {
             return Ok(Seq(row.head));
         }
         let outcome = session.try_transact(Mode::Durable, |tx| {
-            find_rows(tx, &row.name)?.map(|ids| row.number(tx, ids, *is_causal)).transpose()
+            let Some(ids) = find_rows(tx, &row.name)? else { return Ok(None) };
+            // The rows before go first, so that only one transaction's are ever in memory.
+            *latest = Numbered::default();
+            row.number(tx, ids, *is_causal).map(Some)
         })?;
         self.blocked_since = outcome.is_none().then(|| self.blocked_since.unwrap_or(began));
         if let Some(Some(numbered)) = outcome {

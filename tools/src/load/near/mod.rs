@@ -3,8 +3,7 @@
 mod produce;
 
 use std::io;
-use std::net::TcpStream;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -13,7 +12,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, bail};
 use indicatif::HumanCount;
 use oncewire::{Event, NodeBuilder};
-use tempfile::TempDir;
+use socket2::Socket;
 
 use self::produce::Run;
 use super::exchange::{
@@ -43,11 +42,16 @@ pub fn test(args: &Load, plan: Plan) -> anyhow::Result<Report> {
     let console = Console::new(false);
     let scratch = args.ring.as_deref().map(plan::scratch).transpose()?;
     let dir = scratch.as_ref().map(|scratch| scratch.path().to_owned());
+    let has_local_child = plan.transport != Transport::Tcp && args.addresses.is_empty();
+    let socket_dir = has_local_child.then(tempfile::tempdir).transpose()?;
     let mut near = Near {
         plan,
         listeners: Listeners::bind(&args.addresses, &console)?,
         child: None,
-        sockets: (plan.transport != Transport::Tcp).then(tempfile::tempdir).transpose()?,
+        sockets: match &socket_dir {
+            Some(dir) => Some(dir.path().join("link")),
+            None => args.addresses.local().map(|(_, path)| path.into()),
+        },
         console,
         security,
         round_trip: Duration::ZERO,
@@ -55,9 +59,9 @@ pub fn test(args: &Load, plan: Plan) -> anyhow::Result<Report> {
     };
     if args.addresses.is_empty() {
         near.child = Some(OtherEnd::start(
-            &near.listeners.add("127.0.0.1:0")?.to_string(),
+            near.listeners.add("127.0.0.1:0")?,
             dir.as_deref(),
-            near.sockets.as_ref().map(TempDir::path),
+            near.sockets.as_deref(),
             &addresses,
         )?);
     }
@@ -94,7 +98,8 @@ pub fn test(args: &Load, plan: Plan) -> anyhow::Result<Report> {
     Ok(Report {
         peer: near.peer,
         round_trip: near.round_trip,
-        is_on_one_host: near.child.is_some(),
+        is_on_one_host: near.child.is_some() || near.sockets.is_some(),
+        has_unix_control: args.addresses.local().is_some(),
         was_stopped: signals::should_stop(),
         ..report
     })
@@ -104,8 +109,8 @@ struct Near {
     plan: Plan,
     listeners: Listeners,
     child: Option<OtherEnd>,
-    /// Where the far end's nodes listen, unless they are linked by TCP.
-    sockets: Option<TempDir>,
+    /// The far end's nodes listen beside this path, unless they are linked by TCP.
+    sockets: Option<PathBuf>,
     console: Console,
     security: Security,
     /// As it was when the two ends met.
@@ -166,10 +171,11 @@ impl Near {
                     && exchange::is_confirmed(&stream)
                 {
                     self.round_trip = start.elapsed();
-                    self.peer = match self.child {
-                        Some(_) => Some("a process on this host".into()),
-                        None => stream.peer_addr().ok().map(|address| address.ip().to_string()),
-                    };
+                    self.peer =
+                        match stream.peer_addr()?.as_socket().filter(|_| self.child.is_none()) {
+                            Some(address) => Some(address.ip().to_string()),
+                            None => Some("a process on this host".into()),
+                        };
                     return Ok(Some(None));
                 }
             }
@@ -189,7 +195,7 @@ impl Near {
             .unwrap_or_default()
     }
 
-    fn control_stream(&self, dials: Option<&str>) -> io::Result<TcpStream> {
+    fn control_stream(&self, dials: Option<&str>) -> io::Result<Socket> {
         let (wanted, start) = (Call::Control { token: self.plan.token }, Instant::now());
         while start.elapsed() < MAX_OUTAGE / 2 && !signals::should_stop() {
             if let Some(Ok((stream, Answer::Accepted(_)))) =
@@ -213,7 +219,7 @@ impl Near {
         for producer in 0..self.plan.producers {
             let run = run.clone();
             let peers = (0..self.plan.consumers).filter_map(|consumer| {
-                self.plan.transport.address_in(self.sockets.as_ref()?.path(), &far_name(consumer))
+                self.plan.transport.address_beside(self.sockets.as_ref()?, &far_name(consumer))
             });
             board.stations.push(Station::start(
                 peers.fold(

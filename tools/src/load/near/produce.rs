@@ -97,19 +97,24 @@ impl Run {
     }
 
     fn stream(&self, mut producer: Producer, post: &mut Post) -> anyhow::Result<()> {
-        let Plan { group, rate, producers, duration, .. } = self.plan;
+        let Plan { group, each, rate, producers, duration, .. } = self.plan;
         let (payloads, size) = (&*self.payloads, self.payloads.size);
         let append_len = 16 + group * (self.plan.size + 4);
         let untimed = if rate.is_some() { 0 } else { BYTES_PER_TIMING / append_len };
         let (mut scratch, mut filled) = (vec![0; group as usize * size], None);
         let mut append_group = |producer: &mut Producer, first: u64, headers: &[(&str, &[u8])]| {
             payloads.refill(filled.replace(first), first, &mut scratch);
-            let ops = (0..group as usize).map(|nth| &scratch[nth * size..][..size]);
-            if headers.is_empty() {
-                return producer.append_group(ops);
+            // A call that has found the ring full may have appended some of its ops already.
+            let done = (producer.appended().0 - first) as usize;
+            let op = |nth: usize| &scratch[nth * size..][..size];
+            let draft = |nth| Draft::new(op(nth)).headers(if nth == 0 { headers } else { &[] });
+            let left = done..group as usize;
+            match (each, headers) {
+                (false, []) => producer.append_group(left.map(op)),
+                (false, _) => producer.append_group(left.map(draft)),
+                (true, []) => producer.append_each(left.map(op)),
+                (true, _) => producer.append_each(left.map(draft)),
             }
-            let draft = |(nth, op)| Draft::new(op).headers(if nth == 0 { headers } else { &[] });
-            producer.append_group(ops.enumerate().map(draft))
         };
 
         let pace = Pace::start(duration, rate.map(|rate| rate as f64 / producers as f64));

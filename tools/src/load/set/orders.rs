@@ -25,7 +25,7 @@ pub struct Setup {
 impl Setup {
     /// Where the member listens, unless that is on a port.
     pub fn socket(&self) -> Option<String> {
-        self.plan.transport.address_in(&self.dir, &format!("{}.socket", self.name))
+        self.plan.transport.address_beside(&self.dir.join(&self.name), "socket")
     }
 }
 
