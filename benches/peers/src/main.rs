@@ -8,6 +8,7 @@ mod checker;
 mod clients;
 mod contender;
 mod disk;
+mod hosts;
 mod process;
 mod report;
 mod results;
@@ -54,6 +55,9 @@ struct Args {
     /// The size of oncewire's rings
     #[arg(long, value_name = "MIB", value_parser = clap::value_parser!(u64).range(1..=4096))]
     ring_mib: Option<u64>,
+    /// Link the processes by veth with an MTU of 1,500, as root. It leaves out brokers, disks and shared memory
+    #[arg(long)]
+    veth: bool,
     /// Where the results go. Queues and rings are kept below it, so it should be on the disk to be measured
     #[arg(long, value_name = "DIR", default_value = "peers-results")]
     out: PathBuf,
@@ -61,7 +65,7 @@ struct Args {
     #[arg(long, value_name = "JSON")]
     from: Option<PathBuf>,
     /// Compare replica sets of three instead, with NATS JetStream, RabbitMQ and etcd
-    #[arg(long, conflicts_with_all = ["peers", "only", "filters", "ring_mib", "from"])]
+    #[arg(long, conflicts_with_all = ["peers", "only", "filters", "ring_mib", "veth", "from"])]
     sets: bool,
     /// Only names the peers that the other arguments need, for the script that fetches them
     #[arg(long, hide = true)]
@@ -85,6 +89,7 @@ impl Args {
     fn chooses(&self, contender: Contender) -> bool {
         let peer = contender.peer();
         match &self.only[..] {
+            _ if self.veth && !contender.is_direct() => false,
             [] => self.peers.is_empty() || self.peers.contains(&peer) || peer <= Peer::Oncewire,
             only => only.contains(&contender),
         }
@@ -94,7 +99,8 @@ impl Args {
         let variables = std::env::vars_os()
             .map(|(name, value)| format!("{}={}", name.display(), value.display()));
         let ring = self.ring_mib.map(|mib| format!("--ring-mib {mib}"));
-        variables.filter(|variable| variable.starts_with("AERON_")).chain(ring).collect()
+        let flags = ring.into_iter().chain(self.veth.then(|| "--veth".into()));
+        variables.filter(|variable| variable.starts_with("AERON_")).chain(flags).collect()
     }
 
     fn cases(&self) -> impl Iterator<Item = Case> {

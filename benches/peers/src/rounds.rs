@@ -9,6 +9,7 @@ use rustix::process::Signal;
 
 use crate::case::{Case, SIZES};
 use crate::contender::{Contender, Peer};
+use crate::hosts::Veth;
 use crate::process::{IS_INTERRUPTED, free_ports};
 use crate::results::{Outcome, Results, Run};
 use crate::server::{self, Server};
@@ -24,11 +25,13 @@ struct Rounds<'a> {
     scratch: &'a Path,
     /// It is too slow to start for each trial, so it is frozen while the others run.
     rabbitmq: Option<Server>,
+    veth: Option<Veth>,
 }
 
 /// Adds to `results` as it goes, so that an interruption loses nothing.
 pub fn run(args: &Args, scratch: &Path, results: &mut Results) -> Result<()> {
-    let mut rounds = Rounds { args, scratch, rabbitmq: None };
+    let veth = args.veth.then(Veth::create).transpose().context("--veth needs root")?;
+    let mut rounds = Rounds { args, scratch, rabbitmq: None, veth };
     let chosen = Contender::all().filter(|&contender| args.chooses(contender));
     for peer in chosen.clone().map(Contender::peer) {
         results.peers.entry(peer).or_insert_with(|| rounds.find(peer).into());
@@ -68,7 +71,10 @@ impl Rounds<'_> {
         if peer == Peer::Rabbitmq {
             self.rabbitmq = Server::start(Contender::RabbitmqTransient, self.scratch)?;
         }
-        let client = clients::version(peer, self.rabbitmq.as_ref().map_or(0, |server| server.port));
+        let client = clients::version(
+            peer,
+            self.rabbitmq.as_ref().map_or(0, |server| server.port(Contender::RabbitmqTransient)),
+        );
         self.signal_rabbitmq(Signal::STOP);
         Ok(Vec::from_iter(server.into_iter().chain([client?])).join(", "))
     }
@@ -94,7 +100,8 @@ impl Rounds<'_> {
             rate,
             duration: self.args.seconds.max(Duration::from_secs_f64(needed)),
             ring_size: self.args.ring_mib.map(|mib| mib << 20),
-            server_port: server.map_or(0, |server| server.port),
+            server_port: server.map_or(0, |server| server.port(contender)),
+            hosts: self.veth.as_ref().map(|veth| veth.0),
             ports: free_ports()?,
             disk_dir: dirs[0].path().into(),
             memory_dir: dirs[1].path().into(),

@@ -16,6 +16,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::checker::{Board, Checker, now_ns};
 use crate::clients::Client;
+use crate::hosts;
 use crate::script::{Burst, Head, Script};
 use crate::trial::Trial;
 use crate::window::Window;
@@ -71,8 +72,17 @@ impl Seat {
         matches!(self.role, Role::Consumer | Role::Echoer)
     }
 
+    pub fn host(&self, is_listener: bool) -> Ipv4Addr {
+        match self.trial.hosts {
+            None => Ipv4Addr::LOCALHOST,
+            Some(_) if is_listener => hosts::LISTENING,
+            Some(_) => hosts::SENDING,
+        }
+    }
+
+    /// The number after the last consumer's is the pinger's.
     pub fn address(&self, consumer: usize) -> SocketAddr {
-        (Ipv4Addr::LOCALHOST, self.trial.ports[consumer]).into()
+        (self.host(consumer < self.trial.case.consumers()), self.trial.ports[consumer]).into()
     }
 
     pub fn consumer_addresses(&self) -> impl Iterator<Item = SocketAddr> {

@@ -13,7 +13,9 @@ use crate::contender::{Contender, Peer};
 use crate::process::{Process, free_ports, wait_for};
 
 pub struct Server {
-    pub port: u16,
+    port: u16,
+    /// Where RabbitMQ takes the protocol of streams.
+    stream_port: u16,
     /// The first is the broker.
     pub processes: Vec<Process>,
     _dir: TempDir,
@@ -32,7 +34,12 @@ pub fn version(peer: Peer) -> Result<Option<String>> {
                 std::env::split_paths(&path).any(|dir| dir.join("rabbitmq-server").exists());
             return is_there.then_some(None).context("rabbitmq-server is not on the PATH");
         }
-        Peer::Control | Peer::Oncewire | Peer::Aeron | Peer::Zeromq => return Ok(None),
+        Peer::Control
+        | Peer::Oncewire
+        | Peer::Aeron
+        | Peer::Iceoryx2
+        | Peer::Zenoh
+        | Peer::Zeromq => return Ok(None),
     };
     let output = Command::new(program).arg(flag).output();
     let output = output.with_context(|| format!("{program} is not on the PATH"))?.stdout;
@@ -45,7 +52,8 @@ pub fn version(peer: Peer) -> Result<Option<String>> {
 impl Server {
     /// `None` for a contender that needs no server.
     pub fn start(contender: Contender, scratch: &Path) -> Result<Option<Self>> {
-        let (dir, [port, epmd, distribution]) = (tempfile::tempdir_in(scratch)?, free_ports()?);
+        let (dir, [port, epmd, distribution, stream_port]) =
+            (tempfile::tempdir_in(scratch)?, free_ports()?);
         let command = |line: &str| {
             let mut words = line.split_whitespace();
             let mut command = Command::new(words.next().unwrap_or_default());
@@ -81,14 +89,24 @@ impl Server {
         match contender.peer() {
             Peer::Redis => _ = broker.args(["--save", ""]),
             Peer::Rabbitmq => {
-                configure_rabbitmq(&mut broker, dir.path(), [port, epmd, distribution], "")?;
+                configure_rabbitmq(
+                    &mut broker,
+                    dir.path(),
+                    [port, epmd, distribution],
+                    Some(stream_port),
+                    "",
+                )?;
                 // Erlang would otherwise start a daemon of its own, which would outlive the run.
                 start(&mut command(&format!("epmd -address 127.0.0.1 -port {epmd}")), epmd)?;
             }
             _ => {}
         }
         start(&mut broker, port)?;
-        Ok(Some(Self { port, processes, _dir: dir }))
+        Ok(Some(Self { port, stream_port, processes, _dir: dir }))
+    }
+
+    pub fn port(&self, contender: Contender) -> u16 {
+        if contender == Contender::RabbitmqStream { self.stream_port } else { self.port }
     }
 }
 
@@ -97,16 +115,23 @@ pub fn configure_rabbitmq(
     command: &mut Command,
     dir: &Path,
     [port, epmd, distribution]: [u16; 3],
+    stream_port: Option<u16>,
     more: &str,
 ) -> Result<()> {
+    let streams = String::from_iter(stream_port.map(|port| {
+        format!("stream.listeners.tcp.1 = 127.0.0.1:{port}\nstream.advertised_host = 127.0.0.1\n")
+    }));
     let config = format!(
         "listeners.tcp.default = 127.0.0.1:{port}\n\
          distribution.listener.interface = 127.0.0.1\n\
          log.console = true\n\
-         log.console.level = warning\n{more}"
+         log.console.level = warning\n{streams}{more}"
     );
     fs::write(dir.join("rabbitmq.conf"), config)?;
-    fs::write(dir.join("plugins"), "[].")?;
+    fs::write(
+        dir.join("plugins"),
+        if stream_port.is_some() { "[rabbitmq_stream]." } else { "[]." },
+    )?;
     command
         .env("HOME", dir)
         .env("ERL_EPMD_ADDRESS", "127.0.0.1")

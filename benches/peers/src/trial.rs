@@ -13,6 +13,7 @@ use crate::case::Case;
 use crate::checker::{Tally, digest, now_ns};
 use crate::clients;
 use crate::contender::Contender;
+use crate::hosts::Hosts;
 use crate::process::{self, Process, wait_for};
 use crate::seat::{Role, Seat};
 use crate::server::Server;
@@ -31,6 +32,8 @@ pub struct Trial {
     /// The size of oncewire's rings, if not the usual one.
     pub ring_size: Option<u64>,
     pub server_port: u16,
+    /// `None` on loopback.
+    pub hosts: Option<Hosts>,
     /// One for each consumer, or for each end of a round trip.
     pub ports: [u16; 4],
     pub disk_dir: PathBuf,
@@ -88,9 +91,13 @@ impl Trial {
     }
 
     fn start(&self, role: Role, number: usize) -> Result<Player> {
-        let seat = serde_json::to_string(&Seat { trial: self.clone(), role, number })?;
-        let mut command = Command::new(std::env::current_exe()?);
-        command.args(["--seat", &seat]).envs(clients::environment(self));
+        let (seat, program) =
+            (Seat { trial: self.clone(), role, number }, std::env::current_exe()?);
+        let mut command = match self.hosts {
+            Some(hosts) => hosts.command(seat.host(seat.is_listener()), &program),
+            None => Command::new(program),
+        };
+        command.args(["--seat", &serde_json::to_string(&seat)?]).envs(clients::environment(self));
         let log = self.memory_dir.join(format!("{role:?}-{number}.log"));
         let mut process =
             Process::start(command.stdin(Stdio::piped()).stdout(Stdio::piped()), &log)?;

@@ -4,17 +4,23 @@
 mod aeron;
 #[cfg(feature = "beanstalkd")]
 mod beanstalkd;
+#[cfg(feature = "iceoryx2")]
+mod iceoryx2;
 mod jobs;
 #[cfg(feature = "nats")]
 mod nats;
 mod oncewire;
 #[cfg(feature = "rabbitmq")]
 pub mod rabbitmq;
+#[cfg(feature = "rabbitmq")]
+pub mod rabbitmq_stream;
 #[cfg(feature = "redis")]
 mod redis;
 #[cfg(any(feature = "nats", feature = "rabbitmq"))]
 pub mod runtime;
 mod tcp;
+#[cfg(feature = "zenoh")]
+mod zenoh;
 #[cfg(feature = "zeromq")]
 mod zeromq;
 
@@ -86,6 +92,14 @@ pub trait Client: Sized {
     }
 }
 
+/// Waits a little between two looks at a stream in shared memory. A reader that keeps right behind its writer
+/// takes each cache line away while that is still being written, which slows both several times.
+#[cfg(any(feature = "aeron", feature = "iceoryx2"))]
+fn let_messages_gather() {
+    let start = std::time::Instant::now();
+    while start.elapsed() < Duration::from_micros(20) {}
+}
+
 pub fn play(seat: &Seat) -> Result<Infallible> {
     match seat.trial.contender.peer() {
         Peer::Control if seat.trial.case == Case::RoundTrip => seat.play::<tcp::Wire>(),
@@ -98,6 +112,14 @@ pub fn play(seat: &Seat) -> Result<Infallible> {
         Peer::Beanstalkd => seat.play::<beanstalkd::Beanstalkd>(),
         #[cfg(feature = "nats")]
         Peer::Nats => seat.play::<nats::Nats>(),
+        #[cfg(feature = "iceoryx2")]
+        Peer::Iceoryx2 => seat.play::<iceoryx2::Iceoryx2>(),
+        #[cfg(feature = "zenoh")]
+        Peer::Zenoh => seat.play::<zenoh::Zenoh>(),
+        #[cfg(feature = "rabbitmq")]
+        _ if seat.trial.contender == Contender::RabbitmqStream => {
+            seat.play::<rabbitmq_stream::RabbitmqStream>()
+        }
         #[cfg(feature = "rabbitmq")]
         Peer::Rabbitmq => seat.play::<rabbitmq::Rabbitmq>(),
         #[cfg(feature = "redis")]
@@ -114,6 +136,8 @@ pub fn check_built(peer: Peer) -> Result<()> {
         Peer::Control | Peer::Oncewire => true,
         Peer::Aeron => cfg!(feature = "aeron"),
         Peer::Beanstalkd => cfg!(feature = "beanstalkd"),
+        Peer::Iceoryx2 => cfg!(feature = "iceoryx2"),
+        Peer::Zenoh => cfg!(feature = "zenoh"),
         Peer::Nats => cfg!(feature = "nats"),
         Peer::Rabbitmq => cfg!(feature = "rabbitmq"),
         Peer::Redis => cfg!(feature = "redis"),
@@ -137,9 +161,14 @@ pub fn version(peer: Peer, _server_port: u16) -> Result<String> {
         Peer::Oncewire => locked("oncewire"),
         #[cfg(feature = "aeron")]
         Peer::Aeron => format!("{}, {}", aeron::version()?, locked("rusteron-client")),
+        Peer::Iceoryx2 => locked("iceoryx2"),
+        Peer::Zenoh => locked("zenoh"),
         Peer::Nats => locked("async-nats"),
         #[cfg(feature = "rabbitmq")]
-        Peer::Rabbitmq => format!("{}, {}", rabbitmq::version(_server_port)?, locked("amqprs")),
+        Peer::Rabbitmq => {
+            [rabbitmq::version(_server_port)?, locked("amqprs"), locked("rabbitmq-stream-client")]
+                .join(", ")
+        }
         Peer::Redis => locked("redis"),
         #[cfg(feature = "zeromq")]
         Peer::Zeromq => format!("{}, {}", zeromq::version(), locked("zmq")),
@@ -164,6 +193,8 @@ pub fn prepare(trial: &Trial) -> Result<()> {
         #[cfg(feature = "redis")]
         Contender::RedisStreams | Contender::RedisStreamsSynced => redis::prepare(trial),
         #[cfg(feature = "rabbitmq")]
+        Contender::RabbitmqStream => rabbitmq_stream::prepare(trial),
+        #[cfg(feature = "rabbitmq")]
         contender if contender.peer() == Peer::Rabbitmq => rabbitmq::prepare(trial),
         _ => Ok(()),
     }
@@ -173,6 +204,10 @@ pub fn prepare(trial: &Trial) -> Result<()> {
 pub fn clear(trial: &Trial) -> Result<()> {
     match trial.contender.peer() {
         _ if trial.contender == Contender::OncewireEager => oncewire::clear(trial),
+        #[cfg(feature = "iceoryx2")]
+        Peer::Iceoryx2 => iceoryx2::clear(trial),
+        #[cfg(feature = "rabbitmq")]
+        _ if trial.contender == Contender::RabbitmqStream => rabbitmq_stream::clear(trial),
         #[cfg(feature = "rabbitmq")]
         Peer::Rabbitmq => rabbitmq::clear(trial),
         _ => Ok(()),

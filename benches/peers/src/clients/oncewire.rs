@@ -49,11 +49,18 @@ impl<F: FnMut(&Group<'_>) -> Result<(), Fault> + Send + 'static> Sink for Handle
 
 /// A node that listens or dials as its seat says, and how many links it is to have.
 pub fn builder(seat: &Seat) -> (NodeBuilder, usize) {
-    let builder = Node::builder(&format!("{:?} {}", seat.role, seat.number));
+    let builder = Node::builder(&format!("{:?} {}", seat.role, seat.number)).plaintext();
+    let address = |consumer| match seat.trial.contender {
+        Contender::OncewireShm | Contender::OncewireShmEach => {
+            format!("shm:{}/consumer-{consumer}", seat.trial.memory_dir.display())
+        }
+        _ => seat.address(consumer).to_string(),
+    };
+    let case = seat.trial.case;
     if seat.is_listener() {
-        (builder.listen(seat.address(seat.number)), seat.trial.case.producers())
+        (builder.listen(address(seat.number)), case.producers())
     } else {
-        (seat.consumer_addresses().fold(builder, NodeBuilder::connect), seat.trial.case.consumers())
+        ((0..case.consumers()).map(address).fold(builder, NodeBuilder::connect), case.consumers())
     }
 }
 
@@ -67,7 +74,7 @@ fn has_thread(contender: Contender) -> bool {
 
 pub fn ring(seat: &Seat, name: &str) -> Result<Ring> {
     let (durability, size) = (seat.trial.contender.durability(), seat.trial.ring_size);
-    if durability == Durability::Memory {
+    if !durability.is_on_disk() {
         // One that its own thread drains can be small enough to stay in the cache.
         let usual = if has_thread(seat.trial.contender) { 8 * MIB } else { 2 * MIB };
         return Ok(Ring::memory(size.unwrap_or(usual))?);
@@ -128,13 +135,16 @@ impl Oncewire {
 impl Client for Oncewire {
     fn open(seat: &Seat) -> Result<Self> {
         let (builder, links) = builder(seat);
-        let builder = builder.idle(match seat.trial.contender {
-            Contender::OncewirePoolBlocking | Contender::OncewireBlocking => Idle::Block,
-            Contender::OncewireSpinning => Idle::Spin,
-            // It has to give way to its syncer.
-            Contender::OncewireSyncedSpinning => Idle::SpinThenBlock(Duration::from_millis(1)),
-            _ => Idle::default(),
-        });
+        let builder = match seat.trial.contender {
+            Contender::OncewirePoolBlocking | Contender::OncewireBlocking => {
+                builder.idle(Idle::Block)
+            }
+            Contender::OncewireLowLatency
+            | Contender::OncewireShm
+            | Contender::OncewireShmEach
+            | Contender::OncewireSyncedLowLatency => builder.low_latency(),
+            _ => builder,
+        };
         let (node, driver) = match seat.trial.contender {
             contender if has_thread(contender) => (builder.spawn()?, None),
             _ => builder.build().map(|(node, driver)| (node, Some(driver)))?,
@@ -155,19 +165,30 @@ impl Client for Oncewire {
 
     fn send(&mut self, mut burst: Burst<'_>) -> Result<()> {
         self.unpolled += burst.len() * (16 + self.seat.trial.case.size());
-        if self.seat.trial.contender == Contender::OncewireGroups {
-            while burst.len() > 0 {
-                self.insist(|producer| producer.append_group(burst.clone().take(GROUP)).map(drop))?;
-                burst.nth(GROUP - 1);
+        match self.seat.trial.contender {
+            Contender::OncewireGroups => {
+                while burst.len() > 0 {
+                    self.insist(|producer| {
+                        producer.append_group(burst.clone().take(GROUP)).map(drop)
+                    })?;
+                    burst.nth(GROUP - 1);
+                }
             }
-        } else {
-            self.insist(|producer| {
+            Contender::OncewireEach | Contender::OncewireShmEach => {
+                let before = self.producer.as_ref().map_or(0, |producer| producer.appended().0);
+                self.insist(|producer| {
+                    let mut left = burst.clone();
+                    (before..producer.appended().0).for_each(|_| _ = left.next());
+                    producer.append_each(left).map(drop)
+                })?;
+            }
+            _ => self.insist(|producer| {
                 while let Some(message) = burst.clone().next() {
                     producer.append(message)?;
                     burst.next();
                 }
                 Ok(())
-            })?;
+            })?,
         }
         if self.unpolled >= BYTES_PER_POLL { self.flush() } else { Ok(()) }
     }

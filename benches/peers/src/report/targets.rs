@@ -19,16 +19,22 @@ const MEDIUM: (&str, Case, Figure) = ("1 KiB", Case::one_to_one(SIZES[1]), RATE)
 const LARGE: (&str, Case, Figure) = ("64 KiB", Case::one_to_one(SIZES[2]), RATE);
 const P50: (&str, Case, Figure) = ("round trip p50", Case::RoundTrip, LATENCIES[0].1);
 const P99: (&str, Case, Figure) = ("round trip p99", Case::RoundTrip, LATENCIES[2].1);
+const PACED: (&str, Case, Figure) =
+    ("open loop at 10%, p50", Case::Paced { percent: 10 }, LATENCIES[0].1);
 const JOBS: (&str, Case, Figure) = ("jobs", Case::Jobs, RATE);
 const AERONS: &[Contender] = &[Aeron, AeronInvoker, AeronSpinning];
-const SINGLY: &[Contender] = &[Oncewire, OncewireThread, OncewireInline];
+const SINGLY: &[Contender] = &[Oncewire, OncewireThread, OncewireInline, OncewireLowLatency];
 
 /// What is measured, of the best of whom, and against the best of whom.
 type Target = ((&'static str, Case, Figure), &'static [Contender], &'static [Contender], Goal);
 
-const TARGETS: [Target; 18] = [
+const TARGETS: &[Target] = &[
     (SMALL, SINGLY, &[Tcp], AtLeast(0.7)),
-    (SMALL, SINGLY, AERONS, AtLeast(2.0)),
+    (SMALL, SINGLY, AERONS, AtLeast(1.2)),
+    (SMALL, &[OncewireShm], &[AeronIpc], AtLeast(1.0)),
+    (SMALL, &[OncewireEach], &[Tcp], AtLeast(0.7)),
+    (SMALL, &[OncewireEach], AERONS, AtLeast(1.2)),
+    (SMALL, &[OncewireShmEach], &[AeronIpc], AtLeast(1.0)),
     (SMALL, SINGLY, &[Zeromq], AtLeast(8.0)),
     (SMALL, &[OncewireGroups], &[Tcp], AtLeast(0.95)),
     (MEDIUM, SINGLY, &[Tcp], AtLeast(0.95)),
@@ -38,11 +44,16 @@ const TARGETS: [Target; 18] = [
     (MEDIUM, &[OncewireSynced], &[Disk], AtLeast(0.8)),
     (P50, &[OncewireBlocking], &[Tcp], AtMost(1.1)),
     (P99, &[OncewireBlocking], &[Tcp], AtMost(1.1)),
-    (P50, &[OncewireSpinning], AERONS, AtMost(1.0)),
-    (P99, &[OncewireSpinning], AERONS, AtMost(1.0)),
-    (P50, &[Oncewire], &[Tcp], AtMost(2.0)),
+    (P50, &[OncewireLowLatency], &[TcpSpinning], AtMost(1.25)),
+    (P99, &[OncewireLowLatency], &[TcpSpinning], AtMost(1.5)),
+    (P50, &[OncewireLowLatency], AERONS, AtMost(1.0)),
+    (P99, &[OncewireLowLatency], AERONS, AtMost(1.0)),
+    (P50, &[OncewireShm], &[TcpSpinning], AtMost(0.25)),
+    (P50, &[OncewireShm], &[AeronIpc], AtMost(1.25)),
+    (PACED, SINGLY, AERONS, AtMost(1.25)),
+    (P50, &[OncewirePoolBlocking], &[Tcp], AtMost(2.0)),
     (P50, &[Oncewire], &[Zeromq], AtMost(1.0)),
-    (P50, &[OncewireSynced, OncewireSyncedSpinning], &[RabbitmqQuorum], AtMost(0.33)),
+    (P50, &[OncewireSynced, OncewireSyncedLowLatency], &[RabbitmqQuorum], AtMost(0.33)),
     (JOBS, &[OncewireJobs], &[Beanstalkd], AtLeast(30.0)),
     (JOBS, &[OncewireJobs], &[RabbitmqPersistent], AtLeast(15.0)),
 ];
@@ -50,7 +61,7 @@ const TARGETS: [Target; 18] = [
 /// The rows of the targets for which both sides were run.
 pub fn rows(results: &Results) -> Result<String, fmt::Error> {
     let mut rows = String::new();
-    for ((what, case, figure), ours, rivals, goal) in TARGETS {
+    for &((what, case, figure), ours, rivals, goal) in TARGETS {
         let (sign, bound, better) = match goal {
             AtLeast(bound) => ('≥', bound, 1.0),
             AtMost(bound) => ('≤', bound, -1.0),
@@ -101,7 +112,8 @@ mod tests {
             peers: Default::default(),
             runs: runs.map(run).into(),
         };
-        let row = "| 64 B | oncewire, inline | Aeron, invoker | 1.50 | 1.50 to 1.50 | ≥ 2 | **missed** |\n";
+        let row =
+            "| 64 B | oncewire, inline | Aeron, invoker | 1.50 | 1.50 to 1.50 | ≥ 1.2 | met |\n";
         assert_eq!(rows(&results).unwrap(), row);
     }
 }

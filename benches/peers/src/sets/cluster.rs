@@ -57,19 +57,19 @@ impl Cluster {
             let known = (0..=number).map(|it| {
                 format!("cluster_formation.classic_config.nodes.{it} = n{it}@localhost\n")
             });
-            let mut more = format!(
+            let more = format!(
                 "cluster_formation.peer_discovery_backend = classic_config\n{}",
                 String::from_iter(known)
             );
-            if has_streams {
-                more += &format!(
-                    "stream.listeners.tcp.1 = 127.0.0.1:{streams}\nstream.advertised_host = 127.0.0.1\n"
-                );
-            }
             let (own, mut server) = (dir.join(number.to_string()), command("rabbitmq-server"));
             fs::create_dir_all(&own)?;
-            configure_rabbitmq(&mut server, &own, [amqp, epmd, distribution], &more)?;
-            fs::write(own.join("plugins"), if has_streams { "[rabbitmq_stream]." } else { "[]." })?;
+            configure_rabbitmq(
+                &mut server,
+                &own,
+                [amqp, epmd, distribution],
+                has_streams.then_some(streams),
+                &more,
+            )?;
             server.env("HOME", dir).env("RABBITMQ_NODENAME", format!("n{number}@localhost"));
             cluster.servers.push(start(&mut server, &own)?);
             cluster.ports.push(if has_streams { streams } else { amqp });

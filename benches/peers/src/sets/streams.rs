@@ -5,18 +5,15 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 use rabbitmq_stream_client::types::{LeaderLocator, Message};
-use rabbitmq_stream_client::{Environment, NoDedup, Producer};
+use rabbitmq_stream_client::{NoDedup, Producer};
 
 use super::cluster::Cluster;
 use super::measure::Writer;
+use crate::clients::rabbitmq_stream::environment;
 
 /// Dropping a producer blocks the thread until the server answers, which on one thread is for ever.
 /// So its connection is left to end with the runtime.
 pub struct Streams(ManuallyDrop<Producer<NoDedup>>);
-
-async fn environment(port: u16) -> Result<Environment> {
-    Ok(Environment::builder().host("127.0.0.1").port(port).build().await?)
-}
 
 impl Writer for Streams {
     /// Of 1 KiB each, they just fit in a frame.
