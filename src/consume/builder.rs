@@ -80,15 +80,14 @@ impl ConsumerBuilder {
     ///
     /// # Errors
     /// As for [`run`](Self::run), and if it is set to be inline.
-    pub fn pull(mut self, checkpoint: Checkpoint) -> Result<Deliveries, Error> {
+    pub fn pull(self, checkpoint: Checkpoint) -> Result<Deliveries, Error> {
         if self.settings.is_inline == Some(true) {
             return Err(Error::Setting(
                 "a consumer that is pulled from would hold up the loop: do not make it inline"
                     .into(),
             ));
         }
-        self.settings.is_inline = Some(false);
-        Deliveries::start(checkpoint, |sink| self.run(sink))
+        Deliveries::start(checkpoint, |sink| self.pooled_by_default().run(sink))
     }
 
     /// Starts to append the ops that it follows to a replica set, which this node leads in `term`.
@@ -182,6 +181,12 @@ impl<T: 'static> ConsumerBuilder<T> {
         self
     }
 
+    /// Overrides the node's preset, but not a call of [`inline`](Self::inline).
+    pub(crate) fn pooled_by_default(mut self) -> Self {
+        self.settings.is_inline.get_or_insert(false);
+        self
+    }
+
     /// Sets the size of the pool: by default a thread for each sink, and with
     /// [`prepare`](ConsumerBuilder::prepare) one more for each core.
     pub fn workers(mut self, workers: usize) -> Self {
@@ -243,9 +248,10 @@ impl<T: 'static> ConsumerBuilder<T> {
         self,
         sinks: impl IntoIterator<Item = S>,
     ) -> Result<Consumer, Error> {
-        let name = self.settings.name.clone();
-        self.start_with(ConsumerKind::Sink, || {
-            let mut sinks = Vec::from_iter(sinks);
+        let (name, mut sinks) = (self.settings.name.clone(), Vec::from_iter(sinks));
+        let builder =
+            if sinks.iter().any(S::waits_for_loop) { self.pooled_by_default() } else { self };
+        builder.start_with(ConsumerKind::Sink, || {
             sinks.iter_mut().for_each(|sink| sink.attach(&name));
             Ok((load_durably(&mut sinks)?, sinks.into_iter().map(work::erase).collect()))
         })

@@ -47,6 +47,12 @@ pub trait Sink<T = ()>: Send + 'static {
         let _ = consumer;
     }
 
+    /// Whether its commits wait for the node's loop, so that no preset may put them there.
+    #[doc(hidden)]
+    fn waits_for_loop(&self) -> bool {
+        false
+    }
+
     /// Reads the stored positions: at the start, and after any other method has failed.
     ///
     /// # Errors
@@ -141,6 +147,10 @@ pub struct Piece<'a> {
 impl<T: 'static> Sink<T> for Box<dyn Sink<T>> {
     fn attach(&mut self, consumer: &str) {
         (**self).attach(consumer);
+    }
+
+    fn waits_for_loop(&self) -> bool {
+        (**self).waits_for_loop()
     }
 
     fn load(&mut self) -> Result<Checkpoint, Fault> {

@@ -49,8 +49,8 @@ impl Job for Worker {
     fn poll(&mut self, now: Instant) -> Step {
         let _no_blocking = NoBlocking::on_this_thread();
         let mut step = self.advance(now);
-        // An inline worker yields after each call, so that a reply leaves before the bookkeeping is done.
-        // No batch can arrive until it has finished, so its work in one step of the loop is bounded.
+        // An inline worker finishes all its work in this step of the loop, which writes once at its first yield.
+        // No batch can arrive meanwhile, so the work is bounded.
         while step == Step::Again && self.scheduler.threading() == Threading::Inline {
             step = self.advance(now);
         }

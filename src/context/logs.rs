@@ -146,9 +146,23 @@ impl LogTable {
     }
 
     /// The loop takes on only syncs for which the ring's ops would have to wait anyway.
+    fn is_synced_by_loop(&self, log: &Log) -> bool {
+        self.preset == Preset::LowLatency && log.is_synced_origin()
+    }
+
+    /// Does any sync that is left to the loop, for a caller that the loop may be waiting for.
+    pub fn sync_in_place_of_loop(&self, log: &Log) {
+        let find = |state: &mut State| state.logs.get(log.producer())?.syncer.clone();
+        if self.is_synced_by_loop(log)
+            && let Ok(Some(syncer)) = self.with(find)
+        {
+            syncer.flush();
+        }
+    }
+
     fn run_syncer(&self, syncer: Syncer, log: &Log) -> Result<SyncerHandle, Error> {
         let (job, handle) = syncer.into_job();
-        if self.preset == Preset::LowLatency && log.is_synced_origin() {
+        if self.is_synced_by_loop(log) {
             self.commands.post(Command::AddJob(job)).map_err(|_| Error::Closed)?;
         } else {
             self.executor.spawn(Placement::Pool(PoolKind::Sync), job)?;

@@ -229,7 +229,7 @@ impl Disk for RingFiles {
 
     /// The files are checked while the disk is at work, so that the check adds nothing to the wait.
     fn sync(&self) -> io::Result<()> {
-        begin_write_back(&self.synced)?;
+        begin_write_back(&self.synced);
         self.check()?;
         self.synced.sync_data()
     }

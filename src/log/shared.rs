@@ -58,7 +58,7 @@ pub(crate) struct Log {
     append_bell: Arc<Doorbell>,
     /// Armed while the syncer sleeps.
     syncer_bell: Arc<Doorbell>,
-    /// Whether a reader has waited for a sync, though others need not, since the syncer last asked.
+    /// Set when a reader of an `Eager` ring has to wait for a sync. The syncer clears it, and skips its pause.
     is_sync_awaited: AtomicBool,
     /// Held for reading by background reads, which keep the files open, and set once there may be no more.
     is_closed: Arc<RwLock<bool>>,
@@ -186,15 +186,17 @@ impl Log {
     pub(super) fn is_released_beyond(&self, offset: u64, reach: Reach) -> bool {
         offset < self.released(reach) || {
             self.append_bell.arm();
-            let gate = &self.parts.gate;
-            if gate.is_eager()
-                && !reach.past_sync
-                && (gate.synced()..self.parts.index.head()).contains(&offset)
-                && !self.is_sync_awaited.swap(true, Ordering::Relaxed)
-            {
-                self.parts.syncer.notify();
+            if self.parts.gate.is_eager() && !reach.past_sync {
+                self.await_sync(offset);
             }
             offset < self.released(reach)
+        }
+    }
+
+    fn await_sync(&self, offset: u64) {
+        let is_unsynced = (self.parts.gate.synced()..self.parts.index.head()).contains(&offset);
+        if is_unsynced && !self.is_sync_awaited.swap(true, Ordering::Relaxed) {
+            self.parts.syncer.notify();
         }
     }
 

@@ -27,7 +27,7 @@ use crate::wire::{Cause, Halt, Position};
 const MAX_GROUP_LEN: u64 = 8 << 20;
 /// How long the stored synced mark and durable positions may lag.
 const HEADER_LAG: Duration = Duration::from_secs(1);
-/// While nobody waits for a sync, as in `Eager` mode, the syncer sleeps between small ones to save CPU.
+/// Where ops leave before they are synced, the syncer sleeps this long between small syncs to save CPU.
 const EAGER_PAUSE: Duration = Duration::from_millis(5);
 
 pub(crate) struct Syncer {
@@ -293,6 +293,11 @@ fn superseded(state: &LogState) -> Option<Position> {
 pub(crate) struct SyncerHandle(Arc<Mutex<Option<Syncer>>>);
 
 impl SyncerHandle {
+    /// Syncs everything on this thread. A failure stops the log.
+    pub fn flush(&self) {
+        self.0.lock().iter_mut().for_each(|syncer| _ = syncer.flush(Now::read().instant));
+    }
+
     /// Returns once a log that has stopped has had its last sync, on this thread or in its job.
     pub fn close(&self) {
         let mut slot = self.0.lock();

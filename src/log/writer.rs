@@ -183,28 +183,16 @@ impl LogWriter {
         Ok(self.position.seq)
     }
 
-    /// Writes a short run of plain ops with one reading of the clock, and publishes them together.
-    ///
-    /// `next` is given the length of the longest payload that is known to fit, and ends the run with `None`.
     #[inline]
-    pub fn write_run<'a>(&mut self, mut next: impl FnMut(usize) -> Option<&'a [u8]>) {
-        if !self.has_room(HEADER_LEN) {
-            return;
-        }
-        let (head, now_us) = (self.map.head(), coarse_wall_us());
-        let until_mark = self.indexer.next_mark().saturating_sub(head) as usize;
-        let spare = self.map.spare((self.fits_up_to - head) as usize);
-        let (mut len, mut position) = (0, self.position);
-        while len < until_mark
-            && let Some(payload) = (spare.len() - len).checked_sub(HEADER_LEN).and_then(&mut next)
-        {
-            let record = &mut spare[len..][..HEADER_LEN + payload.len()];
-            record::write_plain(record, payload, position, now_us);
-            (len, position.seq) = (len + record.len(), position.seq.plus(1));
-        }
-        if len > 0 {
-            self.position = position;
-            self.publish(len, now_us);
+    pub fn begin_run(&mut self) -> Run<'_> {
+        let head = self.map.head();
+        Run {
+            len: 0,
+            room: if self.has_room(0) { self.fits_up_to.saturating_sub(head) as usize } else { 0 },
+            until_mark: self.indexer.next_mark().saturating_sub(head) as usize,
+            position: self.position,
+            appended_us: coarse_wall_us(),
+            writer: self,
         }
     }
 
@@ -369,6 +357,46 @@ impl LogWriter {
                 if is_leased { Some(1) } else { retention::frees_with_time(&state).then_some(10) };
             let recheck = pause_ms.map(|ms| Instant::now() + Duration::from_millis(ms));
             deadline.wait_at_most(recheck, &log.changed().threads, &mut state)?;
+        }
+    }
+}
+
+/// Plain ops that share one reading of the clock, and are published together when this is dropped.
+///
+/// That happens even in a panic. Records that were left beyond the head could be taken for ops by a recovery.
+pub(crate) struct Run<'a> {
+    writer: &'a mut LogWriter,
+    /// The bytes that it has written, and that are known to fit.
+    len: usize,
+    room: usize,
+    /// The index must hear of the record that reaches this length, so that one is the last.
+    until_mark: usize,
+    position: Position,
+    appended_us: u64,
+}
+
+impl Run<'_> {
+    /// Returns whether the op has been written. If not, the run is full.
+    #[inline(always)]
+    pub fn push(&mut self, payload: &[u8]) -> bool {
+        let end = self.len + HEADER_LEN + payload.len();
+        let fits = end <= self.room && self.len < self.until_mark;
+        if fits {
+            let record = &mut self.writer.map.spare(end)[self.len..];
+            record::write_plain(record, payload, self.position, self.appended_us);
+            self.len = end;
+            self.position.seq = self.position.seq.plus(1);
+        }
+        fits
+    }
+}
+
+impl Drop for Run<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        if self.len > 0 {
+            self.writer.position = self.position;
+            self.writer.publish(self.len, self.appended_us);
         }
     }
 }

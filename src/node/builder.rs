@@ -127,7 +127,8 @@ impl NodeBuilder {
     ///
     /// - The loop never sleeps, unless a later call of [`idle`](Self::idle) says so.
     /// - Consumers are [inline](crate::ConsumerBuilder::inline), unless they are given
-    ///   [workers](crate::ConsumerBuilder::workers) or are pulled from.
+    ///   [workers](crate::ConsumerBuilder::workers) or are pulled from. Those of job queues, of groups and
+    ///   with a [`ProducerSink`](crate::ProducerSink) keep their threads.
     /// - The loop itself syncs the rings of producers under [`Release::Synced`](crate::Release::Synced).
     ///
     /// So every link of the node waits while a handler or the disk does. Append from handlers, or from the

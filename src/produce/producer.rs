@@ -96,29 +96,23 @@ impl Producer {
     /// They are published in runs of some kilobytes, so the iterator should not block.
     ///
     /// # Errors
-    /// As for `append`, at the first op that fails. Those before it stay, as [`appended`](Self::appended) shows.
+    /// As for `append`, at the first op that fails. That op has been taken from the iterator and
+    /// not stored. Those before it stay, so go on from [`appended`](Self::appended).
     #[inline]
     pub fn append_each<'a>(
         &mut self,
         ops: impl IntoIterator<Item: Into<Draft<'a>>>,
     ) -> Result<Seq, AppendError> {
-        let mut ops = ops.into_iter().map(Into::into).fuse();
-        loop {
-            // An op that needs more than the run can give is appended on its own, and a new run follows.
-            let mut left_over = None;
-            self.writer.write_run(|max_len| {
-                let op: Draft<'_> = ops.next()?;
-                if op.is_plain() && op.payload.len() <= max_len && self.tracker.is_settled() {
-                    return Some(op.payload);
-                }
-                left_over = Some(op);
-                None
-            });
-            match left_over.or_else(|| ops.next()) {
-                Some(op) => self.append(op)?,
-                None => return Ok(self.appended()),
-            };
+        let mut run = self.writer.begin_run();
+        for op in ops.into_iter().map(Into::into) {
+            if !(op.is_plain() && self.tracker.is_settled() && run.push(op.payload)) {
+                drop(run);
+                self.append(op)?;
+                run = self.writer.begin_run();
+            }
         }
+        drop(run);
+        Ok(self.appended())
     }
 
     /// Serialises one op straight into the ring.
@@ -301,7 +295,7 @@ impl Producer {
     /// If there are more than [`Bookmark::MAX_LEN`] bytes, the producer has stopped, or this thread may not wait.
     pub fn store_bookmark(&mut self, bytes: &[u8]) -> Result<(), AppendError> {
         Oversize::check("bookmark", bytes.len(), Bookmark::MAX_LEN)?;
-        wait::store_bookmark(&self.writer, bytes).map_err(|error| match error {
+        wait::store_bookmark(&self.writer, bytes, &self.context).map_err(|error| match error {
             WaitError::Stopped(stopped) => stopped.into(),
             _ => AppendError::WouldBlock,
         })

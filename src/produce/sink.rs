@@ -122,6 +122,10 @@ impl<F> Sink for ProducerSink<F>
 where
     F: FnMut(Op<'_>, &mut Outputs) -> Result<(), Fault> + Send + 'static,
 {
+    fn waits_for_loop(&self) -> bool {
+        true
+    }
+
     fn load(&mut self) -> Result<Checkpoint, Fault> {
         Ok(self.checkpoint.clone())
     }

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use crate::base::deadline::Deadline;
+use crate::context::Context;
 use crate::error::WaitError;
 use crate::log::{Log, LogWriter, Registration};
 use crate::wire::{Asked, Halt, Progress, Seq};
@@ -86,11 +87,18 @@ pub(crate) fn wait_on_log(
     }
 }
 
-/// Syncs the ops so far, and then a header with the bookmark.
-pub(super) fn store_bookmark(writer: &LogWriter, bytes: &[u8]) -> Result<(), WaitError> {
+/// Syncs the ops so far, and then a header with the bookmark. It never waits for the node's loop.
+pub(super) fn store_bookmark(
+    writer: &LogWriter,
+    bytes: &[u8],
+    context: &Context,
+) -> Result<(), WaitError> {
+    let help = || context.logs().sync_in_place_of_loop(writer.log());
+    help();
     wait(writer, None, writer.seq(), Until::Synced, Duration::MAX)?;
     let (log, deadline) = (writer.log(), Deadline::NEVER);
     let revision = log.set_bookmark(bytes, writer.seq());
+    help();
     let mut state = log.lock();
     while log.is_durable() && !state.has_stored(revision) {
         if let Some(reason) = &state.stopped {

@@ -37,16 +37,17 @@ impl Drop for SocketFile {
 /// Replaces a socket that nobody listens on, as a killed node leaves one, and no other file.
 pub(super) fn bind(medium: Medium, path: &Path) -> io::Result<(Socket, SocketFile)> {
     let in_use = |reason| io::Error::new(ErrorKind::AddrInUse, reason);
+    let old = fs::symlink_metadata(path);
+    if old.is_ok_and(|old| !old.file_type().is_socket()) {
+        return Err(io::Error::new(ErrorKind::AlreadyExists, "that file is not a socket"));
+    }
     let lock_path = path.with_added_extension("lock");
     let lock = File::options().append(true).create(true).open(lock_path)?;
     lock.try_lock().map_err(|error| match error {
         TryLockError::WouldBlock => in_use("another node listens there"),
         TryLockError::Error(error) => error,
     })?;
-    if let Ok(old) = fs::symlink_metadata(path) {
-        if !old.file_type().is_socket() {
-            return Err(io::Error::new(ErrorKind::AlreadyExists, "that file is not a socket"));
-        }
+    if fs::symlink_metadata(path).is_ok_and(|old| old.file_type().is_socket()) {
         if !connect(medium, path).is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused) {
             return Err(in_use("another program listens there"));
         }

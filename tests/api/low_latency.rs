@@ -1,5 +1,6 @@
 //! The preset, and the short ways of an append and of a reply.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::mpsc;
 use std::thread;
 use std::time::Duration;
@@ -54,6 +55,38 @@ fn under_the_preset_a_poll_syncs_a_ring_through_many_laps() {
     producer.append(&payload(2001)).unwrap();
     producer.close().unwrap();
     assert_eq!(Ring::open_existing(&dir).unwrap().appended(), Seq(2001));
+}
+
+#[test]
+fn under_the_preset_a_producer_sink_keeps_its_thread_and_closes_between_two_polls() {
+    let (dir, store, (node, mut driver)) =
+        (tempfile::tempdir().unwrap(), Store::default(), preset("n").build().unwrap());
+    let (mut input, driving) = (producer(&node, "in"), thread::current().id());
+    let output = node.producer("p", Ring::open(&dir, 16 * KIB).unwrap()).unwrap();
+    let reader = node.consumer("reader").from("p").run(store.clone()).unwrap();
+    let sink = ProducerSink::new(output, move |op, outputs| {
+        assert_ne!(thread::current().id(), driving);
+        Ok(outputs.push(op.payload())?)
+    });
+    let forward = node.consumer("forward").from("in").run(sink.unwrap()).unwrap();
+    append(&mut input, 500);
+    eventually(|| {
+        driver.poll(Duration::from_millis(10)).is_ok()
+            && reader.wait("p", Seq(500), Duration::ZERO).is_ok()
+    });
+    forward.close().unwrap();
+    store.assert_holds("p", 500);
+}
+
+#[test]
+fn a_panic_in_append_each_leaves_no_op_that_a_reopening_would_add() {
+    let (dir, node) = (tempfile::tempdir().unwrap(), listener("n"));
+    let mut producer = node.producer("p", Ring::open(&dir, MIB).unwrap()).unwrap();
+    let ops = (0..).map(|nth| if nth < 5 { "early" } else { panic!("no more") });
+    assert!(catch_unwind(AssertUnwindSafe(|| producer.append_each(ops))).is_err());
+    assert_eq!(producer.append("later").unwrap(), Seq(6));
+    producer.close().unwrap();
+    assert_eq!(Ring::open_existing(&dir).unwrap().appended(), Seq(6));
 }
 
 #[test]

@@ -209,7 +209,8 @@ impl Rebalancer {
         let consumer = consumer_setup
             .apply(node.consumer(&consumer_name(group, partition)))
             .filter(filter.clone().partition(partition, *partitions))
-            .one_of(*partitions);
+            .one_of(*partitions)
+            .pooled_by_default();
         let consumer = self.store.run(group, self.id, partition, consumer)?;
         self.state.running.lock().insert(partition, consumer);
         Ok(true)

@@ -136,8 +136,8 @@ impl QueueBuilder {
             // Locked before the consumer starts, so that even its first commit finds the handle here
             // and can pause it.
             let mut consumer = shared.consumer.lock();
-            // Its commits wait for the store's syncs, so no preset should put it on the loop.
-            *consumer = Some(consumer_setup.apply(node.consumer(&name).workers(1)).run(sink)?);
+            *consumer =
+                Some(consumer_setup.apply(node.consumer(&name).pooled_by_default()).run(sink)?);
         }
         task.run(dispatcher)?;
         // The store may already be full, in which case the consumer must be paused now.

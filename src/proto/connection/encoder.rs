@@ -104,7 +104,7 @@ impl<R: Deref<Target = [u8]>> Encoder<R> {
     /// Points the first of `slices` at what is to be written next, and returns those.
     pub fn gather<'a, 's>(&'a self, slices: &'s mut [IoSlice<'a>]) -> &'s [IoSlice<'a>] {
         let (mut start, mut sent, mut count) = (self.bytes_sent, self.records_sent, 0);
-        let max_records = slices.len() / 2;
+        let max_records = slices.len();
         let mut add = |piece: &'a [u8]| {
             if let Some(slice) = slices.get_mut(count).filter(|_| !piece.is_empty()) {
                 (*slice, count) = (IoSlice::new(piece), count + 1);
@@ -115,9 +115,7 @@ impl<R: Deref<Target = [u8]>> Encoder<R> {
             add(&records[sent..]);
             (start, sent) = (*at, 0);
         }
-        if self.records.len() <= max_records {
-            add(&self.bytes[start..]);
-        }
+        add(&self.bytes[start..]);
         &slices[..count]
     }
 

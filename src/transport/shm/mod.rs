@@ -56,6 +56,25 @@ impl SharedMemorySocket {
     }
 }
 
+#[derive(PartialEq)]
+enum WakeUps {
+    Taken,
+    More,
+    Closed,
+}
+
+/// Reads the messages whose only purpose was to make the socket readable.
+fn take_wake_ups(socket: &mut Stream) -> WakeUps {
+    for _ in 0..MAX_WAKE_UPS {
+        match socket.read(&mut [0]) {
+            Ok(1..) => {}
+            Err(error) if error.kind() == ErrorKind::WouldBlock => return WakeUps::Taken,
+            Ok(0) | Err(_) => return WakeUps::Closed,
+        }
+    }
+    WakeUps::More
+}
+
 /// The pipes, or `WouldBlock` if their descriptor has yet to come.
 fn receive_pipes<'a>(pipes: &'a mut Option<Pipes>, socket: &Stream) -> io::Result<&'a mut Pipes> {
     if let Some(pipes) = pipes {
@@ -92,14 +111,10 @@ impl Socket for SharedMemorySocket {
     fn read(&mut self, buf: &mut [u8]) -> io::Result<usize> {
         let pipes = receive_pipes(&mut self.pipes, &self.socket)?;
         // The socket's end is looked for first, so that all that was written before it is still read.
-        for _ in 0..if self.has_wake_ups { MAX_WAKE_UPS } else { 0 } {
-            match self.socket.read(&mut [0]) {
-                Ok(1..) => continue,
-                Err(error) if error.kind() == ErrorKind::WouldBlock => {}
-                Ok(0) | Err(_) => self.is_closed = true,
-            }
-            self.has_wake_ups = false;
-            break;
+        if self.has_wake_ups {
+            let outcome = take_wake_ups(&mut self.socket);
+            self.has_wake_ups = outcome == WakeUps::More;
+            self.is_closed |= outcome == WakeUps::Closed;
         }
         let mut len = pipes.read(buf)?;
         if len < buf.len() && !self.is_polled {

@@ -21,7 +21,7 @@ pub struct Load {
     #[arg(long, value_name = "N", default_value = "1", value_parser = units::count)]
     pub group: u64,
     /// Let the ops of a --group be records of their own, which are not atomic
-    #[arg(long, requires = "group", conflicts_with = "replicas")]
+    #[arg(long, requires = "group", conflicts_with_all = ["ping", "replicas"])]
     pub each: bool,
     /// Append N ops/s in all, and time latency from when each was due; repeat it for a test of each [default: flat out]
     #[arg(long, value_name = "N", value_parser = units::rate)]
@@ -132,6 +132,10 @@ impl Transport {
 }
 
 impl Addresses {
+    pub fn transport(&self) -> Transport {
+        self.local().map_or(Transport::Tcp, |(transport, _)| transport)
+    }
+
     /// The first that is within this host.
     pub fn local(&self) -> Option<(Transport, &Path)> {
         self.listen.iter().chain(&self.connect).find_map(|address| {

@@ -8,6 +8,7 @@ use std::os::unix::net::UnixListener;
 use std::path::Path;
 use std::time::Duration;
 
+use rustix::io::Errno;
 use socket2::{Domain, SockAddr, Socket, Type};
 
 use crate::units::socket_path;
@@ -15,7 +16,15 @@ use crate::units::socket_path;
 pub fn dial(address: &str, timeout: Duration) -> io::Result<Socket> {
     if let Some(path) = socket_path(address) {
         let socket = Socket::new(Domain::UNIX, Type::STREAM, None)?;
-        return socket.connect_timeout(&SockAddr::unix(path)?, timeout).map(|()| socket);
+        return match socket.connect_timeout(&SockAddr::unix(path)?, timeout) {
+            Err(error) if Errno::from_io_error(&error) == Some(Errno::PROTOTYPE) => {
+                Err(io::Error::new(
+                    ErrorKind::InvalidData,
+                    "the other end is not an `oncewire load` or `serve`",
+                ))
+            }
+            outcome => outcome.map(|()| socket),
+        };
     }
     let mut stream = Err(ErrorKind::AddrNotAvailable.into());
     for target in address.to_socket_addrs()? {
@@ -47,9 +56,7 @@ impl Listener {
     pub fn bind(address: &str) -> io::Result<Self> {
         let listener = match socket_path(address) {
             Some(path) => {
-                if is_abandoned(path, address) {
-                    fs::remove_file(path)?;
-                }
+                remove_if_abandoned(path, address)?;
                 Self { socket: UnixListener::bind(path)?.into(), address: address.into() }
             }
             None => {
@@ -65,11 +72,16 @@ impl Listener {
     }
 }
 
-/// Whether it is a socket that a killed process has left.
-fn is_abandoned(path: &Path, address: &str) -> bool {
-    path.symlink_metadata().is_ok_and(|found| found.file_type().is_socket())
-        && dial(address, Duration::from_secs(1))
-            .is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused)
+/// Removes a socket that a killed process has left, and no other file.
+fn remove_if_abandoned(path: &Path, address: &str) -> io::Result<()> {
+    let Ok(found) = path.symlink_metadata() else { return Ok(()) };
+    if !found.file_type().is_socket() {
+        return Err(io::Error::other("that file is not a socket"));
+    }
+    match dial(address, Duration::from_secs(1)) {
+        Err(error) if error.kind() == ErrorKind::ConnectionRefused => fs::remove_file(path),
+        _ => Ok(()),
+    }
 }
 
 impl Drop for Listener {

@@ -22,6 +22,8 @@ use crate::console::Console;
 
 const MAGIC: &[u8; 8] = b"onceload";
 const MAX_MESSAGE: u32 = 2 << 20;
+/// It leaves room for the endings of the links' own sockets.
+const MAX_PATH_LEN: usize = 96;
 /// How long a connection, a call or an answer may take.
 const PATIENCE: Duration = Duration::from_secs(1);
 /// How long a test outlives the loss of its links.
@@ -123,6 +125,11 @@ impl Listeners {
             bail!(Usage(
                 "a test at a unix: or shm: address has no TLS and no other address: leave those out".into()
             ));
+        }
+        if addresses.local().is_some_and(|(_, path)| path.as_os_str().len() > MAX_PATH_LEN) {
+            bail!(Usage(format!(
+                "the path of a test has at most {MAX_PATH_LEN} bytes: choose a shorter one, or a relative one"
+            )));
         }
         let mut listeners = Self(Vec::new());
         for address in &addresses.listen {

@@ -19,7 +19,7 @@ use super::payload::{END, Payloads};
 use super::plan::{self, Plan};
 use super::station::{Post, Station};
 use super::tally::Checker;
-use crate::args::{Serve, Transport};
+use crate::args::Serve;
 use crate::console::Console;
 use crate::security::Security;
 use crate::service::Service;
@@ -63,8 +63,8 @@ pub fn serve(args: &Serve) -> anyhow::Result<()> {
 fn meet(listeners: &Listeners, args: &Serve, console: &Console) -> Option<(Plan, Option<String>)> {
     let own = &args.addresses;
     let check = |plan: Plan| match plan.tls == own.cert.is_some() {
-        true if plan.transport != Transport::Tcp && args.sockets().is_none() => {
-            Err("it links over TCP only".into())
+        true if plan.transport != own.transport() && !args.child => {
+            Err("the two ends name different kinds of link: give both unix:, or both shm:".into())
         }
         true => plan.check(),
         false => Err("only one end has TLS: give both --cert, or neither".into()),

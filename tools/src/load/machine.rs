@@ -11,10 +11,11 @@ use crate::args::Idle;
 pub fn lack_of_cores(plan: &Plan, nodes: u64, cores: u64) -> Option<String> {
     // Unless it is inline, a node needs a second thread that appends or commits.
     let busy = if plan.inline { nodes } else { 2 * nodes };
+    let inline = if plan.inline { "" } else { "--inline, " };
     (plan.idle == Some(Idle::Spin) && busy > cores).then(|| {
         format!(
             "Spinning takes {busy} cores for this test, and it has {cores}, so its threads wait for each other. \
-            Use --inline, fewer nodes, or no --idle."
+            Use {inline}fewer nodes, or --idle block."
         )
     })
 }

@@ -39,10 +39,18 @@ fn a_config_file_names_a_socket_beside_itself_and_its_check_knows_who_has_that()
 }
 
 #[test]
-fn what_needs_a_port_refuses_a_path_and_names_the_way_out() {
+fn an_address_that_cannot_be_used_is_refused_with_the_way_out() {
     let site = Site::new();
     site.start("recv --consumer c --listen @ --metrics unix:m").ends(2, "write HOST:PORT");
     site.start("serve --listen shm:link --listen @").ends(2, "no other address");
+    site.start(&format!("serve --listen shm:{}", "a".repeat(100))).ends(2, "at most 96 bytes");
+    site.write("in", "precious");
+    for command in ["serve", "recv --consumer c"] {
+        site.start(&format!("{command} --listen unix:in")).ends(1, "not a socket");
+    }
+    assert!(!site.path("in.lock").exists());
+    let _serve = site.start("serve --listen unix:link");
+    site.start("load --connect shm:link").ends(1, "give both unix:, or both shm:");
     site.start("recv --consumer c --listen unix:").ends(2, "unix:PATH or shm:PATH");
     site.start("recv --consumer c --listen shm:no/such/dir")
         .ends(1, "cannot listen on shm:no/such/dir");
