@@ -24,6 +24,8 @@ pub(super) const MAPPED: &str = "ring.mapped";
 pub(super) const SYNCED: &str = "ring.synced";
 const MISSING: &str = "it is missing, though the ring has been used";
 pub(super) const UNFINISHED: &str = "ring.new";
+/// A long write is made in pieces, so that the disk takes each while the next is being copied.
+const PIECE_LEN: usize = 2 << 20;
 
 /// Locks the ring in `dir`, after making one of `capacity` bytes if there is none.
 pub(super) fn open(dir: &Path, capacity: u64) -> Result<(Mapping, RingFiles), RingError> {
@@ -224,7 +226,13 @@ impl Disk for RingFiles {
         if offset + bytes.len() as u64 == RECORDS_AT + self.capacity {
             self.check()?;
         }
-        self.synced.write_all_at(bytes, offset)
+        for (piece, at) in bytes.chunks(PIECE_LEN).zip((offset..).step_by(PIECE_LEN)) {
+            if at > offset {
+                begin_write_back(&self.synced);
+            }
+            self.synced.write_all_at(piece, at)?;
+        }
+        Ok(())
     }
 
     /// The files are checked while the disk is at work, so that the check adds nothing to the wait.
