@@ -65,8 +65,16 @@ impl Idler {
             Idle::Adaptive | Idle::SpinThenBlock(_) => 1,
         };
         let mut now = Now::read();
-        let began = now.instant;
+        let (began, mut has_looked) = (now.instant, false);
         while self.decide(began, now.instant) {
+            // A look follows each yield, however long that was, as the other thread may have brought work.
+            if mem::replace(&mut has_looked, true) {
+                if self.idle != Idle::Spin {
+                    thread::yield_now();
+                }
+                let before = mem::replace(&mut now, Now::read());
+                self.note_yield(before.instant, now.instant);
+            }
             for _ in 0..looks {
                 if look(now)? {
                     self.note_work();
@@ -76,11 +84,6 @@ impl Idler {
             if deadline.is_some_and(|deadline| now.instant >= deadline) {
                 return Ok(Some(now));
             }
-            if self.idle != Idle::Spin {
-                thread::yield_now();
-            }
-            let before = mem::replace(&mut now, Now::read());
-            self.note_yield(before.instant, now.instant);
         }
         Ok(None)
     }
