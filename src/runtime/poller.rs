@@ -1,7 +1,7 @@
 //! Waits for a loop's sockets, timers and doorbell with mio, and steps it.
 
-use std::io;
 use std::time::{Duration, Instant};
+use std::{io, mem};
 
 use mio::Token;
 
@@ -128,9 +128,13 @@ impl Poller {
         if deadline.is_some_and(|deadline| now >= deadline) {
             return ask_kernel(now).map(|_| None);
         }
-        // The kernel is asked first, so that a busy link starves no other.
+        // The first look is always at every socket, so that a busy link starves no other.
+        let mut has_looked = false;
         let ended_at = idler.spin(deadline, |now| {
-            Ok(ask_kernel(now.instant)? || event_loop.has_work() || event_loop.read_hot_link(now))
+            let is_later = mem::replace(&mut has_looked, true);
+            Ok(is_later && (event_loop.has_work() || event_loop.read_hot_link(now))
+                || ask_kernel(now.instant)?
+                || event_loop.has_work())
         })?;
         if ended_at.is_some() {
             return Ok(ended_at);
