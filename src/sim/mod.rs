@@ -127,13 +127,6 @@ fn every_replica_schedule_keeps_one_history_and_loses_nothing_that_was_released(
     explore("replica", 1, replica::run, replica::WANTED);
 }
 
-/// Its consumer is lapped while the clock for its position is being read, and then takes a snapshot.
-#[test]
-fn a_snapshot_is_not_followed_by_the_clock_of_an_earlier_position() {
-    let _no_blocking = NoBlocking::on_this_thread();
-    assert!(run_checked(causal::run, 14477).is_some());
-}
-
 #[test]
 fn a_panic_that_is_caught_fails_its_schedule() {
     let schedule = |_| catch_unwind(|| panic!("on purpose")).unwrap_or_default();

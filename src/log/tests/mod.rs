@@ -16,9 +16,10 @@ use super::registry::Registry;
 use super::*;
 use crate::base::job::{Executor, Placement, PoolKind};
 use crate::base::manual_executor::ManualExecutor;
+use crate::base::notifier::Notifier;
 use crate::wire::record::{Kind, Records, put_opening};
 use crate::wire::tests::{at, record_of, seeded};
-use crate::wire::{Name, Opening, Position, Progress, Seq};
+use crate::wire::{Cause, Clock, Field, Name, Opening, Position, Progress, Seq};
 
 #[derive(Clone, Debug)]
 enum Step {
@@ -273,4 +274,38 @@ fn only_ops_that_follow_the_head_in_its_epoch_are_taken_back() {
     assert_eq!(ring.store().head(), head);
     ring.store_mut().take_back(Records::new(&record_of(Kind::Plain, b"1", head), head));
     assert_eq!(ring.store().head(), after_hole);
+}
+
+#[test]
+fn a_snapshot_is_not_followed_by_a_clock_that_was_read_before_it() {
+    let (executor, cause) = (Arc::new(ManualExecutor::default()), Name::new("cause").unwrap());
+    let environment = Environment {
+        executor: executor.clone(),
+        retired: Arc::default(),
+        syncer: Notifier::new(),
+    };
+    let mut ring = Ring::memory(1 << 20).unwrap();
+    ring.overwrite_when_full();
+    let (mut writer, _) = ring.start(Name::new("p").unwrap(), Role::Origin, &environment).unwrap();
+    let mut reader = LogReader::new(writer.log().clone(), consumer());
+    // So long a record has its clock read in the background.
+    let mut append_after = |seq| {
+        let (mut clock, mut encoded) = (Clock::default(), Vec::new());
+        clock.raise(&cause, Position { seq: Seq(seq), ..Position::START });
+        clock.put(&mut encoded);
+        writer.append(Kind::Plain, &encoded, 100_000, None, |body| Ok((body.len(), 1))).unwrap();
+        writer.cursor()
+    };
+    reader.advance(append_after(1));
+    assert_eq!(reader.poll_clock(), Ok(None));
+    executor.step(Instant::now(), |_| true);
+
+    let snapshot_end = (2..=20).map(append_after).last().unwrap();
+    assert!(matches!(reader.poll_clock(), Err(Cause::Gap { .. })));
+    reader.advance(snapshot_end);
+    let clock = reader.poll_clock().unwrap().or_else(|| {
+        executor.step(Instant::now(), |_| true);
+        reader.poll_clock().unwrap()
+    });
+    assert_eq!(clock.unwrap().get(&cause).seq, Seq(20));
 }
