@@ -235,7 +235,7 @@ impl Disk for RingFiles {
         Ok(())
     }
 
-    /// The files are checked while the disk is at work, so that the check adds nothing to the wait.
+    /// The files are checked while the disk is at work, so that the check adds little to the wait.
     fn sync(&self) -> io::Result<()> {
         begin_write_back(&self.synced);
         self.check()?;
