@@ -2,8 +2,8 @@
 #![warn(missing_debug_implementations, unnameable_types)]
 #![warn(clippy::exhaustive_enums, clippy::exhaustive_structs, clippy::missing_errors_doc)]
 
-#[cfg(not(target_os = "linux"))]
-compile_error!("oncewire runs only on Linux");
+#[cfg(not(all(any(target_os = "linux", target_os = "macos"), target_pointer_width = "64")))]
+compile_error!("oncewire needs 64-bit Linux, or macOS for development");
 
 mod base;
 pub mod channel;
@@ -24,10 +24,13 @@ mod runtime;
 #[cfg(test)]
 mod sim;
 pub mod status;
+mod sys;
 mod transport;
 mod wire;
 
 pub use base::fault::{Failure, Fault, Transient};
+#[doc(hidden)]
+pub use base::thread::spawn_helper;
 pub use consume::{
     Advance, Batch, Checkpoint, CheckpointError, Consumer, ConsumerBuilder, Deliveries, Delivery,
     FileSink, FileSinkError, Followed, Group, MemorySink, OnFailure, OnFork, Piece, RelayBuilder,
@@ -39,8 +42,13 @@ pub use dispatch::{calls, groups};
 pub use error::{Error, LinkError, WaitError};
 pub use event::Event;
 pub use log::{AppendError, Bookmark, Inspection, Registered, Release, Ring, RingError, Stopped};
+#[cfg(feature = "admin")]
+#[doc(hidden)]
+pub use node::admin;
 pub use node::{Driver, Node, NodeBuilder};
-pub use produce::{DependsOn, Outputs, Producer, ProducerSink, Recovery, SharedProducer, Until};
+pub use produce::{
+    Claim, DependsOn, Outputs, Producer, ProducerSink, Recovery, SharedProducer, Until,
+};
 pub use proto::{Action, Peer, Side};
 pub use runtime::Idle;
 pub use transport::{Tls, Trust};
@@ -48,6 +56,13 @@ pub use wire::{
     Cause, Dependencies, Draft, Epoch, Filter, Halt, Headers, InvalidName, MAX_RECORD, Op, Ops,
     Position, Progress, RefusalKind, Retention, Seq, Start, check_name,
 };
+
+/// Typed ops: values that are encoded as they are appended, and decoded in the handler.
+pub mod codec {
+    #[cfg(feature = "serde")]
+    pub use crate::wire::Json;
+    pub use crate::wire::{Codec, InPlace};
+}
 
 /// Producers whose ops come from a store of your own, from [`Node::source`].
 pub mod source {

@@ -8,7 +8,8 @@ use syn::visit::{self, Visit};
 use syn::{ImplItem, Item, ReturnType, Type, UseTree};
 
 /// Each may use only those before it.
-const LAYERS: [&str; 17] = [
+const LAYERS: [&str; 18] = [
+    "sys",
     "base",
     "wire",
     "log",

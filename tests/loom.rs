@@ -12,6 +12,12 @@ mod base {
     pub(crate) use crate::sync;
 }
 
+mod sys {
+    pub mod memory {
+        pub fn prefer_huge_pages(_: &memmap2::MmapRaw) {}
+    }
+}
+
 /// Stands in for the library's module of the same name.
 mod sync {
     pub use loom::sync::Arc;

@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 use std::marker::PhantomData;
+use std::mem::discriminant;
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, MutexGuard};
@@ -54,6 +55,38 @@ impl Changed {
         self.threads.notify_all();
         self.tasks.notify(usize::MAX);
     }
+
+    /// Makes a future of a blocking call: `attempt` makes the call with no time to wait, and is repeated
+    /// after each change for as long as it times out. Between attempts, nothing is left half done.
+    pub async fn retry<T, E: From<GaveUp>>(
+        &self,
+        mut attempt: impl FnMut() -> Result<T, E>,
+    ) -> Result<T, E> {
+        let mut change = None;
+        loop {
+            if let Some(found) = unless_timed_out(attempt())? {
+                return Ok(found);
+            }
+            // There is one more attempt after listening, so that no change is missed.
+            match change.take() {
+                None => change = Some(self.tasks.listen()),
+                Some(change) => change.await,
+            }
+        }
+    }
+}
+
+/// What a `try_` call makes of a blocking call that was given no time to wait.
+pub(crate) fn unless_timed_out<T, E: From<GaveUp>>(outcome: Result<T, E>) -> Result<Option<T>, E> {
+    match outcome {
+        Err(error) if discriminant(&error) == discriminant(&GaveUp::TimedOut.into()) => Ok(None),
+        outcome => outcome.map(Some),
+    }
+}
+
+/// The same for a call that returns nothing.
+pub(crate) fn is_done<E: From<GaveUp>>(outcome: Result<(), E>) -> Result<bool, E> {
+    unless_timed_out(outcome).map(|done| done.is_some())
 }
 
 /// Why a call gives up instead of blocking.

@@ -71,8 +71,13 @@ impl Doorbell {
     pub fn park<T>(&self, look_then_sleep: impl FnOnce() -> T) -> T {
         self.arm();
         let result = look_then_sleep();
-        self.flags.parked.store(false, Ordering::Relaxed);
+        self.disarm();
         result
+    }
+
+    /// Spares ringers the wake-up, now that the sleeper is awake.
+    pub fn disarm(&self) {
+        self.flags.parked.store(false, Ordering::Relaxed);
     }
 }
 

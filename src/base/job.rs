@@ -10,6 +10,7 @@ use std::time::Instant;
 
 use super::fault::{Failure, guarded};
 use super::notifier::Notifier;
+use super::thread::Spawner;
 
 pub(crate) trait Job: Send {
     /// Does a bounded piece of work. It may be called when there is none.
@@ -81,4 +82,9 @@ pub(crate) enum PoolKind {
 pub(crate) trait Executor: Send + Sync {
     /// Polls the job until it is done.
     fn spawn(&self, placement: Placement, job: BoxedJob) -> io::Result<()>;
+
+    /// For threads whose work is no job.
+    fn spawner(&self) -> Spawner {
+        Spawner::default()
+    }
 }

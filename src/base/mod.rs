@@ -14,6 +14,8 @@ pub(crate) mod manual_executor;
 pub(crate) mod notifier;
 pub(crate) mod pending;
 pub(crate) mod ready;
+pub(crate) mod sleep;
 pub(crate) mod sync;
+pub(crate) mod thread;
 pub(crate) mod time;
 pub(crate) mod timers;

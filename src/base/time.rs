@@ -34,7 +34,7 @@ pub(crate) fn coarse_wall_us() -> u64 {
     if let Some(now) = SIMULATED.get() {
         return now.wall_us;
     }
-    let time = rustix::time::clock_gettime(rustix::time::ClockId::RealtimeCoarse);
+    let time = crate::sys::clock::coarse_wall_time();
     time.tv_sec.max(0) as u64 * 1_000_000 + time.tv_nsec as u64 / 1000
 }
 

@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::error::ChannelError;
 use super::queues::ChannelQueues;
 use super::table::ChannelTable;
-use crate::base::deadline::Deadline;
+use crate::base::deadline::{Deadline, is_done, unless_timed_out};
 use crate::error::Error;
 use crate::proto::{ChannelPort, ChannelProfile, MAX_MESSAGE, PipeId};
 use crate::wire::Name;
@@ -59,6 +59,22 @@ impl Channel {
         self.queues.find(peer, Deadline::after(timeout)).map(|pipe| self.sender(pipe))
     }
 
+    /// A sender to the node called `peer`, if there is one now.
+    ///
+    /// # Errors
+    /// As for `to`.
+    pub fn try_to(&self, peer: &str) -> Result<Option<ChannelSender>, ChannelError> {
+        unless_timed_out(self.to(peer, Duration::ZERO))
+    }
+
+    /// As [`to`](Self::to), as a future.
+    ///
+    /// # Errors
+    /// As for `to`.
+    pub async fn to_async(&self, peer: &str) -> Result<ChannelSender, ChannelError> {
+        self.queues.changed().retry(|| self.to(peer, Duration::ZERO)).await
+    }
+
     /// A sender for each link on which the channel is open now.
     pub fn senders(&self) -> Vec<ChannelSender> {
         self.queues.pipes().into_iter().map(|pipe| self.sender(pipe)).collect()
@@ -92,6 +108,22 @@ impl Channel {
         Ok(Received { payload: message.payload, sender: self.sender((message.pipe, message.peer)) })
     }
 
+    /// Takes the next message, if one has come.
+    ///
+    /// # Errors
+    /// As for `recv`.
+    pub fn try_recv(&self) -> Result<Option<Received>, ChannelError> {
+        unless_timed_out(self.recv(Duration::ZERO))
+    }
+
+    /// As [`recv`](Self::recv), as a future.
+    ///
+    /// # Errors
+    /// As for `recv`.
+    pub async fn recv_async(&self) -> Result<Received, ChannelError> {
+        self.queues.changed().retry(|| self.recv(Duration::ZERO)).await
+    }
+
     fn sender(&self, (pipe, peer): (PipeId, Name)) -> ChannelSender {
         ChannelSender { queues: self.queues.clone(), pipe, peer }
     }
@@ -114,6 +146,23 @@ impl ChannelSender {
     /// If the time runs out, the link has ended, or the message is too large. It is not sent then.
     pub fn send(&self, payload: impl AsRef<[u8]>, timeout: Duration) -> Result<(), ChannelError> {
         self.queues.queue(self.pipe, payload.as_ref(), Deadline::after(timeout))
+    }
+
+    /// Queues a message unless the receiver lags, and returns whether it has.
+    ///
+    /// # Errors
+    /// As for `send`.
+    pub fn try_send(&self, payload: impl AsRef<[u8]>) -> Result<bool, ChannelError> {
+        is_done(self.send(payload, Duration::ZERO))
+    }
+
+    /// As [`send`](Self::send), as a future.
+    ///
+    /// # Errors
+    /// As for `send`.
+    pub async fn send_async(&self, payload: impl AsRef<[u8]>) -> Result<(), ChannelError> {
+        let payload = payload.as_ref();
+        self.queues.changed().retry(|| self.send(payload, Duration::ZERO)).await
     }
 }
 

@@ -5,10 +5,10 @@ use std::mem;
 use std::sync::Arc;
 use std::task::Waker;
 
-use parking_lot::{Condvar, Mutex, MutexGuard};
+use parking_lot::{Mutex, MutexGuard};
 
 use super::error::ChannelError;
-use crate::base::deadline::Deadline;
+use crate::base::deadline::{Changed, Deadline};
 use crate::base::notifier::Notifier;
 use crate::error::LinkError;
 use crate::proto::{
@@ -23,7 +23,7 @@ const MAX_ORPHANED: usize = 4 << 20;
 pub(super) struct ChannelQueues {
     profile: ChannelProfile,
     state: Mutex<State>,
-    changed: Condvar,
+    changed: Changed,
     /// Wakes the loop.
     notifier: Arc<Notifier>,
 }
@@ -59,7 +59,7 @@ struct Pipe {
 
 impl ChannelQueues {
     pub fn new(profile: ChannelProfile, notifier: Arc<Notifier>) -> Self {
-        Self { profile, state: Mutex::default(), changed: Condvar::new(), notifier }
+        Self { profile, state: Mutex::default(), changed: Changed::default(), notifier }
     }
 
     /// Calls `attempt` after each change, until it gives something.
@@ -73,7 +73,7 @@ impl ChannelQueues {
             match attempt(&mut state) {
                 Some(found) => return Ok(found),
                 None if state.is_closed => return Err(ChannelError::Closed),
-                None => deadline.wait(&self.changed, &mut state)?,
+                None => deadline.wait(&self.changed.threads, &mut state)?,
             }
         }
     }
@@ -81,6 +81,10 @@ impl ChannelQueues {
     fn notify(&self, state: &State) {
         self.changed.notify_all();
         state.waker.iter().for_each(Waker::wake_by_ref);
+    }
+
+    pub fn changed(&self) -> &Changed {
+        &self.changed
     }
 
     pub fn set_waker(&self, waker: Waker) {

@@ -8,7 +8,7 @@ use super::fork::Resolution;
 use super::policy::OnFork;
 use super::scheduler::{Scheduler, Threading};
 use super::track::Track;
-use crate::base::deadline::{Deadline, NoBlocking};
+use crate::base::deadline::{Deadline, NoBlocking, is_done};
 use crate::error::{Error, WaitError};
 use crate::proto::{ConsumerKind, ConsumerPort};
 use crate::wire::{Halt, Progress, Seq, Stall, StallCause};
@@ -72,8 +72,24 @@ impl Consumer {
             if shared.schedule.is_over() {
                 return Err(WaitError::Closed);
             }
-            deadline.wait(self.scheduler.changed(), &mut shared)?;
+            deadline.wait(&self.scheduler.changed().threads, &mut shared)?;
         }
+    }
+
+    /// Whether op `seq` of `producer` is committed.
+    ///
+    /// # Errors
+    /// As for `wait`.
+    pub fn try_wait(&self, producer: &str, seq: Seq) -> Result<bool, WaitError> {
+        is_done(self.wait(producer, seq, Duration::ZERO))
+    }
+
+    /// As [`wait`](Self::wait), as a future.
+    ///
+    /// # Errors
+    /// As for `wait`.
+    pub async fn wait_async(&self, producer: &str, seq: Seq) -> Result<(), WaitError> {
+        self.scheduler.changed().retry(|| self.wait(producer, seq, Duration::ZERO)).await
     }
 
     /// Resolves the fork at which `producer` has halted, by rolling back or by continuing.
@@ -156,7 +172,7 @@ impl Consumer {
             if NoBlocking::applies() && !drives_loop {
                 return if is_relay { Err(Error::WouldBlock(ASKED)) } else { Ok(()) };
             }
-            scheduler.changed().wait(&mut shared);
+            scheduler.changed().threads.wait(&mut shared);
         }
         let failure = shared.schedule.last_failure().cloned();
         drop(shared);

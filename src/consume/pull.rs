@@ -1,6 +1,11 @@
 //! A consumer that the application pulls from, in async code or not, instead of giving it a sink.
 
 use std::fmt;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use async_channel::TryRecvError;
+use futures_lite::Stream;
 
 use super::batch::Batch;
 use super::checkpoint::Checkpoint;
@@ -8,12 +13,14 @@ use super::group::Group;
 use super::handle::Consumer;
 use super::sink::Sink;
 use crate::base::fault::Fault;
-use crate::error::Error;
+use crate::error::{Error, WaitError};
 use crate::wire::Op;
 
 /// The application's end of a consumer, from [`ConsumerBuilder::pull`](crate::ConsumerBuilder::pull). Dropping it stops the consumer.
+///
+/// It is a [`Stream`], which ends when the node shuts down.
 pub struct Deliveries {
-    deliveries: async_channel::Receiver<Delivery>,
+    deliveries: Pin<Box<async_channel::Receiver<Delivery>>>,
     consumer: Consumer,
 }
 
@@ -42,7 +49,8 @@ impl Deliveries {
         run: impl FnOnce(Bridge) -> Result<Consumer, Error>,
     ) -> Result<Self, Error> {
         let (sender, deliveries) = async_channel::bounded(1);
-        Ok(Self { deliveries, consumer: run(Bridge { deliveries: sender, checkpoint })? })
+        let consumer = run(Bridge { deliveries: sender, checkpoint })?;
+        Ok(Self { deliveries: Box::pin(deliveries), consumer })
     }
 
     /// The next delivery, or `None` once the node has shut down. Dropping the future loses nothing.
@@ -55,9 +63,29 @@ impl Deliveries {
         self.deliveries.recv_blocking().ok()
     }
 
+    /// The next delivery, if one is ready.
+    ///
+    /// # Errors
+    /// [`WaitError::Closed`] once the node has shut down.
+    pub fn try_next(&self) -> Result<Option<Delivery>, WaitError> {
+        match self.deliveries.try_recv() {
+            Ok(delivery) => Ok(Some(delivery)),
+            Err(TryRecvError::Empty) => Ok(None),
+            Err(TryRecvError::Closed) => Err(WaitError::Closed),
+        }
+    }
+
     /// The consumer, to see how far it has got or to resolve a fork.
     pub fn consumer(&self) -> &Consumer {
         &self.consumer
+    }
+}
+
+impl Stream for Deliveries {
+    type Item = Delivery;
+
+    fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Delivery>> {
+        self.deliveries.as_mut().poll_next(context)
     }
 }
 

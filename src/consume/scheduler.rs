@@ -4,11 +4,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering};
 use std::time::Instant;
 
-use parking_lot::{Condvar, Mutex, MutexGuard};
+use parking_lot::{Mutex, MutexGuard};
 
 use super::diagnosis;
 use super::schedule::Schedule;
 use super::work::{Outcome, Prepare, Work};
+use crate::base::deadline::Changed;
 use crate::base::fault::Failure;
 use crate::base::job::Step;
 use crate::base::notifier::Notifier;
@@ -26,7 +27,7 @@ pub(crate) struct Scheduler {
     prepare: Option<Prepare>,
     shared: Mutex<Shared>,
     /// Notified after each change to the schedule.
-    changed: Condvar,
+    changed: Changed,
     /// The schedule's urgency, readable without the lock.
     urgency: AtomicU8,
     loop_notifier: Arc<Notifier>,
@@ -64,7 +65,7 @@ impl Scheduler {
             profile,
             prepare,
             shared: Mutex::new(Shared { schedule, idle_workers: Vec::new() }),
-            changed: Condvar::new(),
+            changed: Changed::default(),
             urgency: AtomicU8::new(Urgency::None as u8),
             loop_notifier: Notifier::new(),
             threading,
@@ -94,7 +95,7 @@ impl Scheduler {
         self.shared.lock()
     }
 
-    pub(super) fn changed(&self) -> &Condvar {
+    pub(super) fn changed(&self) -> &Changed {
         &self.changed
     }
 

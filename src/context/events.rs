@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, Sender, TrySendError};
@@ -20,6 +21,14 @@ pub(crate) struct Events {
     recent: Arc<Mutex<VecDeque<(Instant, Event)>>>,
     health: Arc<Mutex<Health>>,
     traffic: Arc<Traffic>,
+    listeners: Arc<Listeners>,
+}
+
+/// The futures that wait for an event.
+#[derive(Default)]
+struct Listeners {
+    wake: event_listener::Event,
+    has_shut_down: AtomicBool,
 }
 
 impl Events {
@@ -34,6 +43,7 @@ impl Events {
             recent: Arc::default(),
             health: Arc::default(),
             traffic: Arc::default(),
+            listeners: Arc::default(),
         }
     }
 
@@ -91,6 +101,26 @@ impl Events {
         while let Err(TrySendError::Full(back)) = self.sender.try_send(event) {
             event = back;
             let _ = self.receiver.try_recv();
+        }
+        self.listeners.wake.notify(usize::MAX);
+    }
+
+    /// Tells the futures that no more events are to come.
+    pub fn close(&self) {
+        self.listeners.has_shut_down.store(true, Ordering::Release);
+        self.listeners.wake.notify(usize::MAX);
+    }
+
+    /// `None` once the node has shut down, and every event has been taken.
+    pub async fn next_async(&self) -> Option<Event> {
+        loop {
+            let change = self.listeners.wake.listen();
+            let has_shut_down = self.listeners.has_shut_down.load(Ordering::Acquire);
+            match self.receiver.try_recv() {
+                Ok(event) => return Some(event),
+                Err(_) if has_shut_down => return None,
+                Err(_) => change.await,
+            }
         }
     }
 

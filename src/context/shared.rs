@@ -2,6 +2,7 @@
 
 use std::rc::Weak;
 use std::sync::Arc;
+use std::time::Duration;
 
 use crossbeam_channel::Receiver;
 use parking_lot::Mutex;
@@ -17,6 +18,7 @@ use crate::base::deadline::NoBlocking;
 use crate::base::doorbell::Doorbell;
 use crate::base::job::Executor;
 use crate::base::mailbox::Mailbox;
+use crate::base::sleep::sleep;
 use crate::error::Error;
 use crate::log::RingError;
 use crate::wire::{Cause, Halt, Name};
@@ -117,6 +119,13 @@ impl Context {
 
     pub fn send(&self, command: Command) -> Result<(), Error> {
         self.wait_for_room().and_then(|()| self.post(command))
+    }
+
+    /// Ends after `time` by the loop's timers, so that it needs no runtime, or when the node shuts down.
+    pub async fn sleep(&self, time: Duration) {
+        let (timer, ended) = sleep(time);
+        let _ = self.post(Command::AddJob(timer));
+        ended.await;
     }
 
     /// It is disconnected once the loop has handled the commands so far.

@@ -10,15 +10,12 @@ use std::io::{self, Read};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-use rustix::fs::{FallocateFlags, fallocate};
-use rustix::io::Errno;
-
 use super::RingError;
 use super::disk::Disk;
 use super::header::{self, BadLabel, Header, MAX_CAPACITY, MIN_CAPACITY, RECORDS_AT};
 use super::map::Mapping;
-use super::sys::begin_write_back;
 use crate::base::file::ExpectedFile;
+use crate::sys::file::{allocate, begin_write_back, unshare};
 
 pub(super) const MAPPED: &str = "ring.mapped";
 pub(super) const SYNCED: &str = "ring.synced";
@@ -152,20 +149,6 @@ pub(super) fn options() -> OpenOptions {
     let mut options = File::options();
     options.read(true).write(true);
     options
-}
-
-pub(super) fn allocate(file: &File, len: u64) -> io::Result<()> {
-    Ok(fallocate(file, FallocateFlags::empty(), 0, len)?)
-}
-
-/// Gives a file its own blocks, if it shares them with a copy that was made by reflink. A write to a
-/// shared block needs a new one, and through a mapping on a full disk that would be SIGBUS.
-fn unshare(file: &File, len: u64) -> io::Result<()> {
-    match fallocate(file, FallocateFlags::UNSHARE_RANGE, 0, len) {
-        // File systems that cannot share blocks do not know the flag.
-        Err(Errno::OPNOTSUPP | Errno::INVAL) => Ok(()),
-        outcome => Ok(outcome?),
-    }
 }
 
 /// The first bytes of a file that has just been opened.

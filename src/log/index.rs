@@ -10,7 +10,6 @@ use crate::wire::Position;
 use crate::wire::record::{HEADER_LEN, Kind, Record, Records};
 
 /// No page is smaller.
-const PAGE_LEN: usize = 4096;
 
 /// Consecutive records that lie together in the mapping: the body of a batch.
 pub(crate) struct Span {
@@ -180,7 +179,7 @@ impl Index {
         let end = if number * stride <= head { self.marks.get(number).cursor.offset } else { head };
         while start < end {
             let lap = self.lease(start, end)?;
-            let bytes = lap.iter().step_by(PAGE_LEN).chain(lap.last());
+            let bytes = lap.iter().step_by(rustix::param::page_size()).chain(lap.last());
             std::hint::black_box(bytes.fold(0, |sum, byte| sum ^ byte));
             start += lap.len() as u64;
         }

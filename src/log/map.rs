@@ -1,7 +1,5 @@
 //! The mapped memory of a ring, and the rules by which threads share it.
 //!
-//! This is the only unsafe code in the library.
-//!
 //! # Why it is sound
 //!
 //! An offset counts bytes since the ring was made, and lies at `offset % capacity`. The *head* and
@@ -31,7 +29,7 @@ use std::io;
 use std::ops::{Deref, Range};
 
 use crossbeam_utils::CachePadded;
-use memmap2::{Advice, MmapOptions, MmapRaw};
+use memmap2::{MmapOptions, MmapRaw};
 use slab::Slab;
 
 use crate::base::sync::{Arc, AtomicU64, Mutex, Ordering, fence};
@@ -50,8 +48,8 @@ pub(crate) struct Mapping {
 impl Mapping {
     pub fn anonymous(capacity: usize) -> io::Result<Self> {
         let raw = MmapRaw::from(MmapOptions::new().len(capacity).map_anon()?);
-        // Only advice: huge pages spare the first lap most of its faults.
-        let _ = raw.advise(Advice::HugePage);
+        // They spare the first lap most of its faults.
+        crate::sys::memory::prefer_huge_pages(&raw);
         Ok(Self { raw, _locked: None })
     }
 

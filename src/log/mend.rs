@@ -38,7 +38,7 @@ fn rebuild(dir: &Path, capacity: u64, backup: Header) -> io::Result<()> {
     if old.exists() {
         io::copy(&mut File::open(&old)?.take(RECORDS_AT + capacity), &mut file)?;
     }
-    dir::allocate(&file, RECORDS_AT + capacity)?;
+    crate::sys::file::allocate(&file, RECORDS_AT + capacity)?;
     file.write_at(&header::encode_label(capacity), 0)?;
     let own = Header::read(&file)?.filter(|own| own.generation >= backup.generation);
     let header = own.filter(Header::is_plausible).unwrap_or(backup);

@@ -44,7 +44,6 @@ mod start;
 mod state;
 mod store;
 mod syncer;
-mod sys;
 #[cfg(test)]
 pub(crate) mod tests;
 mod view;

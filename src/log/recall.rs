@@ -2,11 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use parking_lot::{Condvar, Mutex};
+use parking_lot::Mutex;
 
 use super::ring::Ring;
 use super::store::Store;
-use crate::base::deadline::{Deadline, GaveUp};
+use crate::base::deadline::{Changed, Deadline, GaveUp};
 use crate::wire::record::Records;
 use crate::wire::{Name, Position};
 
@@ -16,7 +16,7 @@ pub(crate) struct Recall {
     /// Where the ring ended when it was opened.
     head: Position,
     state: Mutex<State>,
-    changed: Condvar,
+    changed: Changed,
 }
 
 struct State {
@@ -31,11 +31,15 @@ impl Recall {
     pub fn new(producer: Name, ring: Ring) -> Self {
         let (head, silent) = (ring.store().head(), ring.store().holders_of_lost_ops());
         let state = State { ring: Some(ring), silent, is_cancelled: false };
-        Self { producer, head, state: Mutex::new(state), changed: Condvar::new() }
+        Self { producer, head, state: Mutex::new(state), changed: Changed::default() }
     }
 
     pub fn producer(&self) -> &Name {
         &self.producer
+    }
+
+    pub fn changed(&self) -> &Changed {
+        &self.changed
     }
 
     pub fn head(&self) -> Position {
@@ -50,7 +54,7 @@ impl Recall {
     pub fn wait(&self, deadline: Deadline) -> Result<bool, GaveUp> {
         let mut state = self.state.lock();
         while !state.silent.is_empty() && !state.is_cancelled {
-            deadline.wait(&self.changed, &mut state)?;
+            deadline.wait(&self.changed.threads, &mut state)?;
         }
         Ok(state.silent.is_empty())
     }

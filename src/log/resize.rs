@@ -88,7 +88,7 @@ fn write_synced_file<'a>(
     if space.f_blocks > 0 && space.f_bavail.saturating_mul(space.f_frsize) < needed {
         return Err(io::ErrorKind::StorageFull.into());
     }
-    dir::allocate(&file, RECORDS_AT + capacity)?;
+    crate::sys::file::allocate(&file, RECORDS_AT + capacity)?;
     file.write_at(&header::encode_label(capacity), 0)?;
     let mut out = BufWriter::with_capacity(1 << 20, &file);
     out.seek(SeekFrom::Start(RECORDS_AT))?;

@@ -20,21 +20,12 @@ use super::dir::MAPPED;
 use super::map::MappedCounter;
 use crate::wire::{Epoch, Position, Seq};
 
-const SHARED_MEMORY: &str = "/dev/shm";
 const PREFIX: &str = "oncewire-";
-const TMPFS_MAGIC: u32 = 0x0102_1994;
 
 pub(super) struct SentMark {
     path: PathBuf,
     /// Just the seq, so that a kill cannot tear it.
     seq: MappedCounter,
-}
-
-/// The directory for marks, unless a stale one could outlive a power loss there.
-pub(super) fn system_dir() -> Option<PathBuf> {
-    let is_memory =
-        rustix::fs::statfs(SHARED_MEMORY).is_ok_and(|fs| fs.f_type as u32 == TMPFS_MAGIC);
-    is_memory.then(|| SHARED_MEMORY.into())
 }
 
 fn path(dir: &Path, producer: &str, epoch: Epoch) -> PathBuf {

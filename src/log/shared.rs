@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use parking_lot::{Condvar, Mutex, MutexGuard, RwLock};
+use parking_lot::{Mutex, MutexGuard, RwLock};
 
 use super::clock_index::ClockIndex;
 use super::cursor::Cursor;
@@ -49,7 +49,7 @@ pub(crate) struct Log {
     /// Notified when there may be room, or progress that somebody waits for.
     changed: Changed,
     /// Notified when a member begins to lead, or the log stops. A standby's waiter sleeps through releases.
-    leadership_changed: Condvar,
+    leadership_changed: Changed,
     /// Wakes the loop, for new records or for a change of the state.
     readers: Arc<Notifier>,
     has_changes: AtomicBool,
@@ -91,7 +91,7 @@ impl Log {
             parts,
             state: Mutex::new(state),
             changed: Changed::default(),
-            leadership_changed: Condvar::new(),
+            leadership_changed: Changed::default(),
             readers,
             has_changes: AtomicBool::new(true),
             append_bell: Arc::new(append_bell),
@@ -145,7 +145,7 @@ impl Log {
         &self.changed
     }
 
-    pub fn leadership_changed(&self) -> &Condvar {
+    pub fn leadership_changed(&self) -> &Changed {
         &self.leadership_changed
     }
 

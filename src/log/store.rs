@@ -74,7 +74,8 @@ impl Store {
 
     pub(super) fn open(dir: &Path, capacity: u64) -> Result<Self, RingError> {
         let (mapping, files) = dir::open(dir, capacity)?;
-        let store = Self::recover(dir, mapping, Box::new(files), sent_mark::system_dir())?;
+        let store =
+            Self::recover(dir, mapping, Box::new(files), crate::sys::memory::volatile_dir())?;
         if let Some(marks_dir) = &store.marks_dir {
             let producer = store.producer().map_or("", |name| name);
             sent_mark::remove_stale(

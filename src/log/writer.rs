@@ -183,6 +183,12 @@ impl LogWriter {
         Ok(self.position.seq)
     }
 
+    /// Where the body of the next record will lie, once there is room for it.
+    pub fn next_body(&mut self, clock_len: usize, max_len: usize) -> &mut [u8] {
+        let body_at = HEADER_LEN + clock_len;
+        &mut self.map.spare(body_at + max_len)[body_at..]
+    }
+
     #[inline]
     pub fn begin_run(&mut self) -> Run<'_> {
         let head = self.map.head();

@@ -6,14 +6,17 @@ use std::net::{SocketAddr, ToSocketAddrs};
 use std::sync::Arc;
 use std::time::Duration;
 
+#[cfg(feature = "admin")]
+use super::admin::{Admin, Extension};
 use super::driver::Driver;
 use super::handle::Node;
 use crate::base::deadline::NoBlocking;
 use crate::base::sync::has_heavy_fence;
+use crate::base::thread::Spawner;
 use crate::context::{Command, Context, FileSystem, Preset};
 use crate::error::Error;
 use crate::proto::{Action, Authorise, Identity};
-use crate::runtime::{EventLoop, Idle, NodeState, Poller, Resolver, Settings, Threads, new_poll};
+use crate::runtime::{EventLoop, Idle, NodeState, Poller, Resolver, Settings, Threads, WaitSet};
 use crate::transport::{Scope, SystemNetwork, Tls};
 use crate::wire::Name;
 
@@ -32,6 +35,9 @@ pub struct NodeBuilder {
     tls: Option<Tls>,
     allows_plaintext: bool,
     authorise: Option<Authorise>,
+    spawner: Spawner,
+    #[cfg(feature = "admin")]
+    admin: Option<Admin>,
 }
 
 impl Node {
@@ -49,6 +55,9 @@ impl Node {
             tls: None,
             allows_plaintext: false,
             authorise: None,
+            spawner: Spawner::default(),
+            #[cfg(feature = "admin")]
+            admin: None,
             resolver: Arc::new(|address| Ok(address.to_socket_addrs()?.collect())),
         }
     }
@@ -149,19 +158,49 @@ impl NodeBuilder {
         self
     }
 
+    /// Has each of the node's threads call `hook` with its name as it starts, to pin, prioritise or rename itself.
+    ///
+    /// Otherwise a thread has the cores and the priority of the one that started it. The loop's is
+    /// `oncewire-loop`, a consumer's are `oncewire-work`, and `docs/embedding.md` lists the others. A panic
+    /// in the hook is logged, and the thread goes on.
+    pub fn on_thread_start(mut self, hook: impl Fn(&str) + Send + Sync + 'static) -> Self {
+        self.spawner = Spawner::with_hook(hook);
+        self
+    }
+
+    /// Lets the `oncewire` command watch and steer the node, as it does its own: with `status`, `skip`,
+    /// `resolve`, `forget` and `retire`. Only this user and root can, on this host.
+    ///
+    /// Given `HOST:PORT`, the node also serves `/metrics` for Prometheus there, and `/healthz`. Those have
+    /// no TLS, so beyond this host they need [`plaintext`](Self::plaintext).
+    #[cfg(feature = "admin")]
+    pub fn admin(mut self, metrics: Option<&str>) -> Self {
+        self.admin = Some(Admin { metrics: metrics.map(Into::into), extension: None });
+        self
+    }
+
+    /// As [`admin`](Self::admin), for the command's own nodes.
+    #[cfg(feature = "admin")]
+    #[doc(hidden)]
+    pub fn admin_with(mut self, metrics: Option<String>, extension: Arc<dyn Extension>) -> Self {
+        self.admin = Some(Admin { metrics, extension: Some(extension) });
+        self
+    }
+
     /// Starts the node on a thread of its own.
     ///
     /// # Errors
     /// If a name, an address or a setting is not valid, an address cannot be listened on, or one is
     /// beyond this host with neither [`tls`](Self::tls) nor [`plaintext`](Self::plaintext).
     pub fn spawn(self) -> Result<Node, Error> {
-        let (node, mut poller) = self.assemble()?;
-        let thread = std::thread::Builder::new().name("oncewire-loop".into()).spawn(move || {
+        let (mut node, mut poller) = self.assemble()?;
+        let thread = node.spawner().spawn("oncewire-loop", move || {
             let _no_blocking = NoBlocking::on_this_thread();
             poller.run();
             drop(poller);
         })?;
-        Ok(node.running_on(thread))
+        node.owner_mut().thread = Some(thread);
+        Ok(node)
     }
 
     /// Makes a node that works only while this thread calls [`Driver::poll`].
@@ -170,7 +209,7 @@ impl NodeBuilder {
     /// As for [`spawn`](Self::spawn).
     pub fn build(self) -> Result<(Node, Driver), Error> {
         let (node, poller) = self.assemble()?;
-        let driver = Driver::new(poller, &node.state().context);
+        let driver = Driver::new(poller, &node.state().context)?;
         Ok((node, driver))
     }
 
@@ -190,11 +229,11 @@ impl NodeBuilder {
         };
         // Linux takes a while over this in a process that has threads already.
         has_heavy_fence();
-        let (poll, bell) = new_poll()?;
+        let (wait, bell) = WaitSet::new()?;
         let mut rng = fastrand::Rng::with_seed(random_seed());
         let context = Context::new(
             bell,
-            Arc::new(Threads::new()),
+            Arc::new(Threads::new(self.spawner)),
             Arc::new(FileSystem),
             self.preset,
             rng.fork(),
@@ -202,7 +241,7 @@ impl NodeBuilder {
         for address in &self.connect {
             context.post(Command::Connect(scope.parse(address)?))?;
         }
-        let mut network = SystemNetwork::new(poll.registry().try_clone()?, scope);
+        let mut network = SystemNetwork::new(wait.registry().try_clone()?, scope);
         let bound = self.listen.iter().filter_map(|address| network.listen(address).transpose());
         let listening = bound.collect::<Result<_, _>>()?;
         let state = NodeState::new(context, self.tls, scope, self.authorise.is_some());
@@ -220,10 +259,16 @@ impl NodeBuilder {
         };
         let poller = Poller::new(
             EventLoop::new(settings, Box::new(network), state.clone()),
-            poll,
+            wait,
             self.idle,
         )?;
-        Ok((Node::new(name, listening, state), poller))
+        let node = Node::new(name, listening, state);
+        #[cfg(feature = "admin")]
+        let node = match self.admin {
+            Some(admin) => admin.start(node, self.allows_plaintext)?,
+            None => node,
+        };
+        Ok((node, poller))
     }
 }
 

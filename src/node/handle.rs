@@ -3,13 +3,16 @@
 use std::fmt;
 use std::net::{SocketAddr, TcpStream};
 use std::sync::Arc;
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 use std::time::Duration;
 
+use futures_lite::{Stream, stream};
+
 use super::status;
+use crate::base::thread::{Spawner, join_unless_current};
 use crate::channel::Channel;
 use crate::consume::{Consumer, ConsumerBuilder, RelayBuilder};
-use crate::context::Command;
+use crate::context::{Command, Context};
 use crate::error::Error;
 use crate::event::Event;
 use crate::log::{Ring, RingError};
@@ -23,39 +26,51 @@ use crate::wire::Name;
 
 /// One event loop, with its links, its producers and its consumers.
 ///
-/// Dropping it shuts it down. Consumers and tasks get a second to end and sync, links a
-/// quarter of a second to send what they can, and then the rings are synced. It waits for no
+/// Dropping the last of its clones shuts it down. Consumers and tasks get a second to end and sync,
+/// links a quarter of a second to send what they can, and then the rings are synced. It waits for no
 /// absent peer: what is undelivered stays in its ring.
+#[derive(Clone)]
 #[must_use = "a node shuts down when it is dropped"]
 pub struct Node {
     name: Name,
     listening: Vec<SocketAddr>,
     state: Arc<NodeState>,
-    ownership: Ownership,
+    /// A handle that has been [lent](Self::lend) has none.
+    owner: Option<Arc<Owner>>,
 }
 
-/// What dropping a handle does.
-enum Ownership {
-    /// Nothing.
-    Lent,
-    /// It has the node's driver shut the node down.
-    Driven,
-    /// It shuts the node down, and waits for the loop's thread.
-    Spawned(JoinHandle<()>),
+/// Shuts the node down when it is dropped.
+pub(super) struct Owner {
+    context: Arc<Context>,
+    /// The loop's thread, unless the node has a driver.
+    pub thread: Option<JoinHandle<()>>,
+    /// What answers operators.
+    pub servers: Vec<Box<dyn Send + Sync>>,
+    pub metrics_address: Option<SocketAddr>,
 }
 
 impl Node {
     pub(crate) fn new(name: Name, listening: Vec<SocketAddr>, state: Arc<NodeState>) -> Self {
-        Self { name, listening, state, ownership: Ownership::Driven }
+        let owner = Owner {
+            context: state.context.clone(),
+            thread: None,
+            servers: Vec::new(),
+            metrics_address: None,
+        };
+        Self { name, listening, state, owner: Some(Arc::new(owner)) }
     }
 
-    pub(super) fn running_on(mut self, thread: JoinHandle<()>) -> Self {
-        self.ownership = Ownership::Spawned(thread);
-        self
+    /// For the builder, before the handle has been cloned.
+    pub(super) fn owner_mut(&mut self) -> &mut Owner {
+        self.owner.as_mut().and_then(Arc::get_mut).expect("it is the only handle")
     }
 
-    pub(super) fn state(&self) -> &NodeState {
+    pub(crate) fn state(&self) -> &NodeState {
         &self.state
+    }
+
+    pub(crate) fn spawner(&self) -> Spawner {
+        self.state.context.executor().spawner()
     }
 
     fn send(&self, command: Command) -> Result<(), Error> {
@@ -70,6 +85,11 @@ impl Node {
     /// The TCP addresses on which it listens, with the real port where 0 was asked for.
     pub fn local_addrs(&self) -> &[SocketAddr] {
         &self.listening
+    }
+
+    /// Where it serves its [metrics](crate::NodeBuilder::admin), if it does and this handle is not a lent one.
+    pub fn metrics_addr(&self) -> Option<SocketAddr> {
+        self.owner.as_ref()?.metrics_address
     }
 
     /// Opens a new epoch of a producer in `ring`, and offers it to every peer.
@@ -178,14 +198,12 @@ impl Node {
         Channel::open(&self.state.channels, profile)
     }
 
-    /// Another handle, for another thread. Dropping it does not shut the node down, nor does keeping it prevent that.
+    /// A handle that does not keep the node running, as a clone would. A handler or a task that kept a clone
+    /// would keep its node running for ever.
     pub fn lend(&self) -> Self {
-        Self {
-            name: self.name.clone(),
-            listening: self.listening.clone(),
-            state: self.state.clone(),
-            ownership: Ownership::Lent,
-        }
+        let mut lent = self.clone();
+        lent.owner = None;
+        lent
     }
 
     /// Keeps a link to `address` from now on, redialling whenever it is down.
@@ -237,6 +255,18 @@ impl Node {
         self.state.context.events().next(timeout)
     }
 
+    /// Takes the oldest event, if there is one.
+    pub fn try_next_event(&self) -> Option<Event> {
+        self.next_event(Duration::ZERO)
+    }
+
+    /// Takes the events as a stream, which ends when the node has shut down. Each event is taken only once.
+    pub fn events(&self) -> impl Stream<Item = Event> + Send + Unpin + use<> {
+        Box::pin(stream::unfold(self.state.context.events().clone(), async |events| {
+            events.next_async().await.map(|event| (event, events))
+        }))
+    }
+
     /// How far everything has got, and what holds it up. It waits for neither the loop nor any sink.
     pub fn status(&self) -> Status {
         status::collect(&self.name, &self.state)
@@ -280,17 +310,10 @@ impl Node {
     }
 }
 
-impl Drop for Node {
+impl Drop for Owner {
     fn drop(&mut self) {
-        let ownership = std::mem::replace(&mut self.ownership, Ownership::Lent);
-        if !matches!(ownership, Ownership::Lent) {
-            let _ = self.state.context.post(Command::Shutdown);
-        }
-        if let Ownership::Spawned(thread) = ownership
-            && thread.thread().id() != thread::current().id()
-        {
-            let _ = thread.join();
-        }
+        let _ = self.context.post(Command::Shutdown);
+        self.thread.take().into_iter().for_each(join_unless_current);
     }
 }
 

@@ -1,5 +1,7 @@
 //! The public face of a node: building it, driving its loop, and starting things in it.
 
+#[cfg(feature = "admin")]
+pub mod admin;
 mod builder;
 mod driver;
 mod handle;

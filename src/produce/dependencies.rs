@@ -79,6 +79,11 @@ impl DependencyTracker {
         Ok(&self.encoded)
     }
 
+    /// What [`Self::pending`] last returned.
+    pub fn last_pending(&self) -> &[u8] {
+        &self.encoded
+    }
+
     /// As [`Self::pending`], with further entries that are for that record only.
     pub fn pending_with(&mut self, entries: &Clock) -> Result<Vec<u8>, AppendError> {
         self.pending()?;

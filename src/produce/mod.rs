@@ -1,5 +1,6 @@
 //! The application's end of a producer: appending, waiting for consumers, recovering, and sources.
 
+mod claim;
 mod dependencies;
 mod producer;
 mod recovery;
@@ -8,6 +9,7 @@ mod sink;
 mod source;
 mod wait;
 
+pub use claim::Claim;
 pub(crate) use dependencies::DependencyTracker;
 pub use dependencies::DependsOn;
 pub use producer::Producer;
@@ -17,4 +19,4 @@ pub use sink::{Outputs, ProducerSink};
 pub(crate) use source::SourceTable;
 pub use source::{Opened, Page, Source, SourceBuilder, Sourced};
 pub use wait::Until;
-pub(crate) use wait::wait_on_log;
+pub(crate) use wait::{until_room, wait_on_log};

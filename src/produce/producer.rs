@@ -6,13 +6,15 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::claim::{Claim, overrun};
 use super::dependencies::{DependencyTracker, DependsOn};
 use super::wait::{self, Until};
+use crate::base::deadline::is_done;
 use crate::context::Context;
 use crate::error::WaitError;
 use crate::log::{AppendError, Bookmark, Log, LogWriter, Registered, Stopped, fill_group};
 use crate::wire::record::{HEADER_LEN, Kind};
-use crate::wire::{Clock, Draft, Epoch, GroupBody, InvalidName, Oversize, Seq, group_len};
+use crate::wire::{Clock, Codec, Draft, Epoch, GroupBody, InvalidName, Oversize, Seq, group_len};
 
 /// A named sequence of ops, numbered from 1, with one writer.
 ///
@@ -24,6 +26,8 @@ pub struct Producer {
     timeout: Option<Duration>,
     context: Arc<Context>,
     handed_back: Option<RangeInclusive<Seq>>,
+    /// What [`Self::append_as`] encodes into, kept for its memory.
+    scratch: Vec<u8>,
 }
 
 impl Producer {
@@ -37,11 +41,15 @@ impl Producer {
             writer.log().producer().clone(),
             writer.clock(),
         );
-        Self { writer, tracker, timeout: None, context, handed_back }
+        Self { writer, tracker, timeout: None, context, handed_back, scratch: Vec::new() }
     }
 
     pub(super) fn log(&self) -> &Arc<Log> {
         self.writer.log()
+    }
+
+    pub(super) fn context(&self) -> &Arc<Context> {
+        &self.context
     }
 
     /// Appends one op: a reference to any bytes or string, or a [`Draft`] with a key and headers.
@@ -88,6 +96,14 @@ impl Producer {
         I: IntoIterator<Item: Into<Draft<'a>>, IntoIter: Clone>,
     {
         self.append_record(ops.into_iter().map(Into::into), self.timeout)
+    }
+
+    /// As [`append_group`](Self::append_group), but returns [`AppendError::Full`] instead of waiting.
+    ///
+    /// # Errors
+    /// As for `append_group`.
+    pub fn try_append_group(&mut self, ops: &[Draft<'_>]) -> Result<Seq, AppendError> {
+        self.append_record(ops.iter().copied(), Some(Duration::ZERO))
     }
 
     /// Appends each op as [`append`](Self::append) would, but faster if they are small and have only a payload.
@@ -143,6 +159,56 @@ impl Producer {
             Ok(_) => Err(overrun()),
             Err(error) => Err(AppendError::Encode(error)),
         })
+    }
+
+    /// Reserves `max_len` bytes in the ring, for an op that the caller writes there and then publishes.
+    ///
+    /// It is [`append_with`](Self::append_with) for code that cannot pass a closure.
+    ///
+    /// # Errors
+    /// As for [`append`](Self::append).
+    pub fn claim(&mut self, max_len: usize) -> Result<Claim<'_>, AppendError> {
+        Claim::new(&mut self.writer, &mut self.tracker, max_len, self.timeout)
+    }
+
+    /// As [`claim`](Self::claim), but returns [`AppendError::Full`] instead of waiting.
+    ///
+    /// # Errors
+    /// As for `claim`.
+    pub fn try_claim(&mut self, max_len: usize) -> Result<Claim<'_>, AppendError> {
+        Claim::new(&mut self.writer, &mut self.tracker, max_len, Some(Duration::ZERO))
+    }
+
+    /// Appends one value, as the [codec](crate::codec) `C` encodes it.
+    ///
+    /// # Errors
+    /// As for [`append`](Self::append), and if the value cannot be encoded.
+    #[inline]
+    pub fn append_as<C: Codec>(&mut self, value: &C::Value) -> Result<Seq, AppendError> {
+        self.append_encoded::<C>(value, self.timeout)
+    }
+
+    /// As [`append_as`](Self::append_as), but returns [`AppendError::Full`] instead of waiting.
+    ///
+    /// # Errors
+    /// As for `append_as`.
+    pub fn try_append_as<C: Codec>(&mut self, value: &C::Value) -> Result<Seq, AppendError> {
+        self.append_encoded::<C>(value, Some(Duration::ZERO))
+    }
+
+    #[inline]
+    fn append_encoded<C: Codec>(
+        &mut self,
+        value: &C::Value,
+        timeout: Option<Duration>,
+    ) -> Result<Seq, AppendError> {
+        let mut bytes = std::mem::take(&mut self.scratch);
+        bytes.clear();
+        C::encode(value, &mut bytes)
+            .map_err(|fault| AppendError::Encode(io::Error::other(fault)))?;
+        let outcome = self.append_one(Draft::new(&bytes), timeout);
+        self.scratch = bytes;
+        outcome
     }
 
     #[inline(always)]
@@ -272,6 +338,14 @@ impl Producer {
         wait::wait(&self.writer, None, seq, until, timeout)
     }
 
+    /// Whether op `seq` has got so far.
+    ///
+    /// # Errors
+    /// As for `wait`.
+    pub fn try_wait(&self, seq: Seq, until: Until) -> Result<bool, WaitError> {
+        is_done(self.wait(seq, until, Duration::ZERO))
+    }
+
     /// As [`wait`](Self::wait), but for these consumers only, whether or not they have come yet.
     ///
     /// # Errors
@@ -284,6 +358,19 @@ impl Producer {
         timeout: Duration,
     ) -> Result<(), WaitError> {
         wait::wait(&self.writer, Some(consumers), seq, until, timeout)
+    }
+
+    /// Whether op `seq` has got so far at these consumers.
+    ///
+    /// # Errors
+    /// As for `wait`.
+    pub fn try_wait_for(
+        &self,
+        consumers: &[&str],
+        seq: Seq,
+        until: Until,
+    ) -> Result<bool, WaitError> {
+        is_done(self.wait_for(consumers, seq, until, Duration::ZERO))
     }
 
     /// Stores a note of where the application's input stands after the ops so far, in place of the last.
@@ -338,18 +425,17 @@ impl Producer {
     /// # Errors
     /// If the ring could not be synced, or the producer had been superseded.
     pub fn close(self) -> Result<(), Stopped> {
-        self.context.logs().remove(self.log());
-        self.context.await_loop();
-        match self.log().stopped() {
-            None | Some(Stopped::Closed) => Ok(()),
-            Some(failure) => Err(failure),
-        }
+        close(self.log(), &self.context)
     }
 }
 
-#[cold]
-fn overrun() -> AppendError {
-    AppendError::Encode(io::Error::other("the encoder claims more bytes than it was given"))
+pub(super) fn close(log: &Arc<Log>, context: &Context) -> Result<(), Stopped> {
+    context.logs().remove(log);
+    context.await_loop();
+    match log.stopped() {
+        None | Some(Stopped::Closed) => Ok(()),
+        Some(failure) => Err(failure),
+    }
 }
 
 impl fmt::Debug for Producer {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::producer::Producer;
-use crate::base::deadline::Deadline;
+use crate::base::deadline::{Deadline, is_done};
 use crate::context::{Command, Context};
 use crate::error::{Error, WaitError};
 use crate::log::{Recall, Ring, Role};
@@ -64,6 +64,22 @@ impl Recovery {
     /// If the time runs out, this thread may not wait, or the node has shut down.
     pub fn wait(&self, timeout: Duration) -> Result<(), WaitError> {
         if self.recall.wait(Deadline::after(timeout))? { Ok(()) } else { Err(WaitError::Closed) }
+    }
+
+    /// Whether nobody is silent.
+    ///
+    /// # Errors
+    /// As for `wait`.
+    pub fn try_wait(&self) -> Result<bool, WaitError> {
+        is_done(self.wait(Duration::ZERO))
+    }
+
+    /// As [`wait`](Self::wait), as a future.
+    ///
+    /// # Errors
+    /// As for `wait`.
+    pub async fn wait_async(&self) -> Result<(), WaitError> {
+        self.recall.changed().retry(|| self.wait(Duration::ZERO)).await
     }
 
     /// Opens the producer, if nobody is silent.

@@ -4,18 +4,14 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_lite::FutureExt;
-use futures_timer::Delay;
 use parking_lot::Mutex;
 
-use super::producer::Producer;
-use super::wait::Until;
+use super::producer::{Producer, close};
+use super::wait::{Until, until_room};
+use crate::context::Context;
 use crate::error::WaitError;
-use crate::log::{AppendError, Log};
+use crate::log::{AppendError, Log, Stopped};
 use crate::wire::{Draft, Seq};
-
-/// How often a full ring is looked at, since room that comes with time alone wakes nobody.
-const RECHECK: Duration = Duration::from_millis(10);
 
 /// A [`Producer`] that can be cloned, from [`Producer::into_shared`].
 ///
@@ -25,13 +21,15 @@ const RECHECK: Duration = Duration::from_millis(10);
 pub struct SharedProducer {
     producer: Arc<Mutex<Producer>>,
     log: Arc<Log>,
+    context: Arc<Context>,
 }
 
 impl Producer {
     /// Makes a handle that can be cloned, and whose waits are futures.
     pub fn into_shared(mut self) -> SharedProducer {
         self.set_timeout(Some(Duration::ZERO));
-        SharedProducer { log: self.log().clone(), producer: Arc::new(Mutex::new(self)) }
+        let (log, context) = (self.log().clone(), self.context().clone());
+        SharedProducer { log, context, producer: Arc::new(Mutex::new(self)) }
     }
 }
 
@@ -62,16 +60,7 @@ impl SharedProducer {
         &self,
         append: impl Fn(&mut Producer) -> Result<T, AppendError>,
     ) -> Result<T, AppendError> {
-        let attempt = || self.with(&append);
-        let mut outcome = attempt();
-        while matches!(outcome, Err(AppendError::Full)) {
-            let changed = self.log.changed().tasks.listen();
-            outcome = attempt();
-            if matches!(outcome, Err(AppendError::Full)) {
-                changed.or(Delay::new(RECHECK)).await;
-            }
-        }
-        outcome
+        until_room(&self.log, &self.context, || self.with(&append)).await
     }
 
     /// Waits until op `seq` has got so far at every consumer for which ops are kept, and there is one.
@@ -79,20 +68,35 @@ impl SharedProducer {
     /// # Errors
     /// If the producer stops, or a consumer halts short of `seq`.
     pub async fn wait(&self, seq: Seq, until: Until) -> Result<(), WaitError> {
-        loop {
-            let changed = self.log.changed().tasks.listen();
-            let outcome = self.producer.lock().wait(seq, until, Duration::ZERO);
-            match outcome {
-                Err(WaitError::TimedOut) => changed.await,
-                outcome => return outcome,
-            }
-        }
+        self.log.changed().retry(|| self.producer.lock().wait(seq, until, Duration::ZERO)).await
+    }
+
+    /// As [`wait`](Self::wait), but for these consumers only, whether or not they have come yet.
+    ///
+    /// # Errors
+    /// As for `wait`.
+    pub async fn wait_for(
+        &self,
+        consumers: &[&str],
+        seq: Seq,
+        until: Until,
+    ) -> Result<(), WaitError> {
+        let attempt = || self.producer.lock().wait_for(consumers, seq, until, Duration::ZERO);
+        self.log.changed().retry(attempt).await
     }
 
     /// Lends the producer, for anything else. Its appends fail at a full ring instead of waiting, and
     /// every clone waits for `use_it`, so that should not block.
     pub fn with<T>(&self, use_it: impl FnOnce(&mut Producer) -> T) -> T {
         use_it(&mut self.producer.lock())
+    }
+
+    /// As [`Producer::close`], which blocks for a sync. The ring's directory is let go with the last clone.
+    ///
+    /// # Errors
+    /// As for `Producer::close`.
+    pub fn close(self) -> Result<(), Stopped> {
+        close(&self.log, &self.context)
     }
 }
 

@@ -2,10 +2,12 @@
 
 use std::time::Duration;
 
+use futures_lite::FutureExt;
+
 use crate::base::deadline::Deadline;
 use crate::context::Context;
 use crate::error::WaitError;
-use crate::log::{Log, LogWriter, Registration};
+use crate::log::{AppendError, Log, LogWriter, Registration};
 use crate::wire::{Asked, Halt, Progress, Seq};
 
 /// The stages that an op passes.
@@ -85,6 +87,25 @@ pub(crate) fn wait_on_log(
         log.ask(&mut state, asked);
         deadline.wait(&log.changed().threads, &mut state)?;
     }
+}
+
+/// Repeats `append`, which must not wait, for as long as it finds the ring full.
+pub(crate) async fn until_room<T>(
+    log: &Log,
+    context: &Context,
+    mut append: impl FnMut() -> Result<T, AppendError>,
+) -> Result<T, AppendError> {
+    /// Room that comes with time alone, or with the end of a read, wakes nobody.
+    const RECHECK: Duration = Duration::from_millis(10);
+    let mut outcome = append();
+    while matches!(outcome, Err(AppendError::Full)) {
+        let changed = log.changed().tasks.listen();
+        outcome = append();
+        if matches!(outcome, Err(AppendError::Full)) {
+            changed.or(context.sleep(RECHECK)).await;
+        }
+    }
+    outcome
 }
 
 /// Syncs the ops so far, and then a header with the bookmark. It never waits for the node's loop.

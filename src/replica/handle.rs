@@ -8,10 +8,10 @@ use super::arbiter::{Arbiter, MAX_ATTEMPTS};
 use super::leader::Leader;
 use super::set::SetError;
 use super::shared::{Shared, SharedRef};
-use crate::base::deadline::{Deadline, GaveUp};
+use crate::base::deadline::{Deadline, GaveUp, unless_timed_out};
 use crate::consume::ConsumerTable;
 use crate::error::WaitError;
-use crate::log::Stopped;
+use crate::log::{LogState, Stopped};
 use crate::proto::{Handover, ReplicaStatus};
 use crate::wire::{Fate, Name, Seq, SetRecord};
 
@@ -50,9 +50,35 @@ impl Replica {
     /// [`Consumer::wait`](crate::Consumer::wait).
     pub fn lead(&self, timeout: Duration) -> Result<Leader, WaitError> {
         let began = Instant::now();
-        let (term, after) = self.shared.await_leadership(Deadline::after(timeout))?;
+        let (term, after) =
+            unless_timed_out(self.shared.await_leadership(Deadline::after(timeout)))?
+                .ok_or_else(|| self.shared.not_leader(&self.shared.log.log().lock()))?;
         for consumer in self.consumers.followers_of(self.name()) {
             consumer.wait(self.name(), after, timeout.saturating_sub(began.elapsed()))?;
+        }
+        Leader::new(self.shared.clone(), term)
+    }
+
+    /// The right to append, if [`lead`](Self::lead) would give it without waiting.
+    ///
+    /// # Errors
+    /// As for `lead`.
+    pub fn try_lead(&self) -> Result<Option<Leader>, WaitError> {
+        match self.lead(Duration::ZERO) {
+            Err(WaitError::NotLeader(_)) => Ok(None),
+            outcome => unless_timed_out(outcome),
+        }
+    }
+
+    /// As [`lead`](Self::lead), as a future.
+    ///
+    /// # Errors
+    /// As for `lead`.
+    pub async fn lead_async(&self) -> Result<Leader, WaitError> {
+        let attempt = || self.shared.await_leadership(Deadline::after(Duration::ZERO));
+        let (term, after) = self.shared.log.log().leadership_changed().retry(attempt).await?;
+        for consumer in self.consumers.followers_of(self.name()) {
+            consumer.wait_async(self.name(), after).await?;
         }
         Leader::new(self.shared.clone(), term)
     }
@@ -70,16 +96,17 @@ impl Replica {
     /// # Errors
     /// If the time runs out, or the ring stops.
     pub fn hand_over(&self, successor: Option<&str>, timeout: Duration) -> Result<(), WaitError> {
-        // No member has a name that is not valid, so none would ever take over.
-        let named = successor.map(Name::new).transpose().map_err(|_| GaveUp::TimedOut)?;
-        let node = &self.shared.node;
-        self.shared.set_handover(Some(named.clone().map_or(Handover::ToAny, Handover::To)));
-        let outcome = self.shared.wait(Deadline::after(timeout), |state| {
-            let leader = state.member().stored.record.active_leader()?;
-            named.as_ref().map_or(leader != node, |named| leader == named).then_some(Ok(()))
-        });
-        self.shared.set_handover(None);
-        outcome
+        let request = HandoverRequest::new(&self.shared, successor)?;
+        self.shared.wait(Deadline::after(timeout), |state| request.outcome(state))
+    }
+
+    /// As [`hand_over`](Self::hand_over), as a future. Dropping it acts as running out of time does.
+    ///
+    /// # Errors
+    /// As for `hand_over`.
+    pub async fn hand_over_async(&self, successor: Option<&str>) -> Result<(), WaitError> {
+        let request = HandoverRequest::new(&self.shared, successor)?;
+        self.shared.until(|state| request.outcome(state)).await
     }
 
     /// Gives the arbiter this member's record of the set, if it has an older one, none, or that of a new
@@ -134,6 +161,36 @@ impl Replica {
     #[cfg(test)]
     pub(crate) fn log(&self) -> &crate::log::MemberLog {
         &self.shared.log
+    }
+}
+
+/// Asks the member to hand over, for as long as it lives.
+struct HandoverRequest<'a> {
+    shared: &'a Shared,
+    successor: Option<Name>,
+}
+
+impl<'a> HandoverRequest<'a> {
+    fn new(shared: &'a Shared, successor: Option<&str>) -> Result<Self, WaitError> {
+        // No member has a name that is not valid, so none would ever take over.
+        let successor = successor.map(Name::new).transpose().map_err(|_| GaveUp::TimedOut)?;
+        shared.set_handover(Some(successor.clone().map_or(Handover::ToAny, Handover::To)));
+        Ok(Self { shared, successor })
+    }
+
+    fn outcome(&self, state: &LogState) -> Option<Result<(), WaitError>> {
+        let leader = state.member().stored.record.active_leader()?;
+        let is_done = match &self.successor {
+            Some(successor) => leader == successor,
+            None => *leader != self.shared.node,
+        };
+        is_done.then_some(Ok(()))
+    }
+}
+
+impl Drop for HandoverRequest<'_> {
+    fn drop(&mut self) {
+        self.shared.set_handover(None);
     }
 }
 

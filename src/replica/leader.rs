@@ -5,10 +5,10 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::shared::Shared;
-use crate::base::deadline::Deadline;
+use crate::base::deadline::{Deadline, is_done};
 use crate::error::WaitError;
 use crate::log::{AppendError, LogState, LogWriter, NotLeader, fill_group};
-use crate::produce::{DependencyTracker, DependsOn, Until, wait_on_log};
+use crate::produce::{DependencyTracker, DependsOn, Until, until_room, wait_on_log};
 use crate::wire::record::Kind;
 use crate::wire::{Draft, Fate, InvalidName, Seq, group_len};
 
@@ -90,6 +90,47 @@ impl Leader {
         })
     }
 
+    /// As [`append`](Self::append), but returns [`AppendError::Full`] instead of waiting.
+    ///
+    /// # Errors
+    /// As for `append`.
+    pub fn try_append<'a>(&mut self, op: impl Into<Draft<'a>>) -> Result<Seq, AppendError> {
+        self.without_waiting(|leader| leader.append(op))
+    }
+
+    /// The same for [`append_group`](Self::append_group).
+    ///
+    /// # Errors
+    /// As for `append`.
+    pub fn try_append_group(&mut self, ops: &[Draft<'_>]) -> Result<Seq, AppendError> {
+        self.without_waiting(|leader| leader.append_group(ops.iter().copied()))
+    }
+
+    /// As [`append`](Self::append), as a future. One that is dropped has appended nothing.
+    ///
+    /// # Errors
+    /// As for `append`.
+    pub async fn append_async<'a>(&mut self, op: impl Into<Draft<'a>>) -> Result<Seq, AppendError> {
+        let (op, shared) = (op.into(), self.shared.clone());
+        until_room(shared.log.log(), &shared.context, || self.try_append(op)).await
+    }
+
+    /// The same for [`append_group`](Self::append_group).
+    ///
+    /// # Errors
+    /// As for `append`.
+    pub async fn append_group_async(&mut self, ops: &[Draft<'_>]) -> Result<Seq, AppendError> {
+        let shared = self.shared.clone();
+        until_room(shared.log.log(), &shared.context, || self.try_append_group(ops)).await
+    }
+
+    fn without_waiting<T>(&mut self, append: impl FnOnce(&mut Self) -> T) -> T {
+        let timeout = std::mem::take(&mut self.timeout);
+        let outcome = append(self);
+        self.timeout = timeout;
+        outcome
+    }
+
     /// The loop needs the writer to end the term, so a full ring is waited for without it.
     #[inline]
     fn store(
@@ -142,13 +183,20 @@ impl Leader {
         wait_on_log(self.shared.log.log(), None, seq, until, deadline)
     }
 
-    /// As [`wait`](Self::wait) for [`Until::Released`], as a future that needs no particular runtime.
+    /// Whether op `seq` is released, and has got as far as `until` says.
     ///
     /// # Errors
     /// As for `wait`.
-    pub async fn released(&self, seq: Seq) -> Result<(), WaitError> {
-        self.check_appended(seq)?;
-        self.shared.until(|state| self.outcome(state, seq)).await
+    pub fn try_wait(&self, seq: Seq, until: Until) -> Result<bool, WaitError> {
+        is_done(self.wait(seq, until, Duration::ZERO))
+    }
+
+    /// As [`wait`](Self::wait), as a future.
+    ///
+    /// # Errors
+    /// As for `wait`.
+    pub async fn wait_async(&self, seq: Seq, until: Until) -> Result<(), WaitError> {
+        self.shared.log.log().changed().retry(|| self.wait(seq, until, Duration::ZERO)).await
     }
 
     fn check_appended(&self, seq: Seq) -> Result<(), WaitError> {
@@ -181,7 +229,7 @@ impl Leader {
     ///
     /// # Errors
     /// If the term is over.
-    pub async fn confirmed(&self) -> Result<Seq, WaitError> {
+    pub async fn confirm_async(&self) -> Result<Seq, WaitError> {
         let round = self.shared.ask_round();
         self.shared.until(|state| self.confirmation(state, round)).await
     }

@@ -4,10 +4,11 @@ use std::collections::BTreeSet;
 use std::mem;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use crate::base::deadline::{Deadline, GaveUp};
+use crate::base::deadline::Deadline;
 use crate::base::notifier::Notifier;
 use crate::consume::Consumer;
 use crate::context::{Command, Context};
@@ -150,10 +151,7 @@ impl Shared {
             {
                 return outcome;
             }
-            match deadline.wait(log.leadership_changed(), &mut state) {
-                Err(GaveUp::TimedOut) => return Err(self.not_leader(&state).into()),
-                outcome => outcome?,
-            }
+            deadline.wait(&log.leadership_changed().threads, &mut state)?;
         }
     }
 
@@ -162,15 +160,7 @@ impl Shared {
         &self,
         check: impl Fn(&LogState) -> Option<Result<T, WaitError>>,
     ) -> Result<T, WaitError> {
-        let log = self.log.log();
-        loop {
-            let changed = log.changed().tasks.listen();
-            let outcome = check_or_stop(&log.lock(), &check);
-            match outcome {
-                Some(outcome) => return outcome,
-                None => changed.await,
-            }
-        }
+        self.log.log().changed().retry(|| self.wait(Deadline::after(Duration::ZERO), &check)).await
     }
 }
 

@@ -8,18 +8,21 @@ mod event_loop;
 mod idle;
 mod jobs;
 mod links;
+#[cfg(feature = "tokio")]
+mod on_tokio;
 mod polled;
 mod poller;
 mod pool;
 mod state;
-mod sys;
 mod tasks;
 mod threads;
 
 pub(crate) use dialers::Resolver;
 pub(crate) use event_loop::{EventLoop, Settings};
 pub use idle::Idle;
-pub(crate) use poller::{Poller, new_poll};
+#[cfg(feature = "tokio")]
+pub(crate) use on_tokio::run_on_tokio;
+pub(crate) use poller::{Poller, WaitSet};
 pub(crate) use state::NodeState;
 pub(crate) use tasks::RunningTask;
 pub(crate) use threads::Threads;

@@ -4,13 +4,13 @@ use std::collections::VecDeque;
 use std::io;
 use std::sync::{Arc, Weak};
 use std::task::Wake;
-use std::thread;
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use slotmap::SlotMap;
 
 use crate::base::job::{BoxedJob, Step};
+use crate::base::thread::Spawner;
 use crate::base::timers::Timers;
 
 /// How long a thread waits for work before it ends. One idle thread stays while any job exists.
@@ -26,6 +26,7 @@ pub(super) struct Pool(Arc<Shared>);
 struct Shared {
     name: &'static str,
     max_threads: usize,
+    spawner: Spawner,
     state: Mutex<State>,
     has_work: Condvar,
 }
@@ -49,10 +50,11 @@ struct Slot {
 }
 
 impl Pool {
-    pub fn new(name: &'static str, max_threads: usize) -> Self {
+    pub fn new(name: &'static str, max_threads: usize, spawner: Spawner) -> Self {
         Self(Arc::new(Shared {
             name,
             max_threads,
+            spawner,
             state: Mutex::default(),
             has_work: Condvar::new(),
         }))
@@ -93,7 +95,7 @@ impl State {
 impl Shared {
     fn add_thread(self: &Arc<Self>, state: &mut State) -> io::Result<()> {
         let pool = self.clone();
-        thread::Builder::new().name(self.name.into()).spawn(move || pool.work())?;
+        self.spawner.spawn(self.name, move || pool.work())?;
         state.threads += 1;
         Ok(())
     }

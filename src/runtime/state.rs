@@ -10,6 +10,7 @@ use crate::consume::ConsumerTable;
 use crate::context::Context;
 use crate::produce::SourceTable;
 use crate::replica::ReplicaTable;
+use crate::status::queue::QueueTable;
 use crate::transport::{Scope, Tls};
 
 pub(crate) struct NodeState {
@@ -18,6 +19,8 @@ pub(crate) struct NodeState {
     pub channels: Arc<ChannelTable>,
     pub sources: Arc<SourceTable>,
     pub replicas: Arc<ReplicaTable>,
+    #[cfg_attr(not(any(feature = "admin", feature = "jobs")), allow(dead_code))]
+    pub queues: QueueTable,
     pub tasks: Arc<TaskTable>,
     pub tls: Mutex<Option<Tls>>,
     pub scope: Scope,
@@ -37,6 +40,7 @@ impl NodeState {
             channels: ChannelTable::new(context.clone()),
             sources: Arc::default(),
             replicas: Arc::default(),
+            queues: QueueTable::default(),
             tasks: TaskTable::new(context.bell().clone()),
             tls: Mutex::new(tls),
             scope,
@@ -52,5 +56,6 @@ impl NodeState {
         self.channels.close_all();
         self.context.logs().close();
         self.context.events().health().peers.clear();
+        self.context.events().close();
     }
 }

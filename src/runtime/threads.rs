@@ -3,28 +3,31 @@
 use std::io;
 use std::sync::Arc;
 use std::task::Wake;
-use std::thread;
 use std::time::Instant;
 
 use crossbeam_utils::sync::{Parker, Unparker};
 
 use super::pool::Pool;
 use crate::base::job::{BoxedJob, Executor, Placement, PoolKind, Step};
+use crate::base::thread::Spawner;
 
 pub(crate) struct Threads {
     sync: Pool,
     read: Pool,
     snapshot: Pool,
     name_lookup: Pool,
+    spawner: Spawner,
 }
 
 impl Threads {
-    pub fn new() -> Self {
+    pub fn new(spawner: Spawner) -> Self {
+        let pool = |name, max_threads| Pool::new(name, max_threads, spawner.clone());
         Self {
-            sync: Pool::new("oncewire-sync", 16),
-            read: Pool::new("oncewire-read", 4),
-            snapshot: Pool::new("oncewire-snap", 8),
-            name_lookup: Pool::new("oncewire-name", 64),
+            sync: pool("oncewire-sync", 16),
+            read: pool("oncewire-read", 4),
+            snapshot: pool("oncewire-snap", 8),
+            name_lookup: pool("oncewire-name", 64),
+            spawner,
         }
     }
 }
@@ -32,14 +35,16 @@ impl Threads {
 impl Executor for Threads {
     fn spawn(&self, placement: Placement, job: BoxedJob) -> io::Result<()> {
         match placement {
-            Placement::Thread(name) => {
-                thread::Builder::new().name(name.into()).spawn(move || run_alone(job)).map(drop)
-            }
+            Placement::Thread(name) => self.spawner.spawn(name, move || run_alone(job)).map(drop),
             Placement::Pool(PoolKind::Sync) => self.sync.spawn(job),
             Placement::Pool(PoolKind::Read) => self.read.spawn(job),
             Placement::Pool(PoolKind::Snapshot) => self.snapshot.spawn(job),
             Placement::Pool(PoolKind::NameLookup) => self.name_lookup.spawn(job),
         }
+    }
+
+    fn spawner(&self) -> Spawner {
+        self.spawner.clone()
     }
 }
 

@@ -4,6 +4,7 @@ mod health;
 mod histogram;
 mod holding;
 mod parts;
+pub(crate) mod queue;
 mod source;
 mod summary;
 

@@ -4,7 +4,6 @@ mod address;
 mod network;
 mod shm;
 mod stream;
-mod sys;
 mod system;
 mod tcp;
 mod tls;

@@ -7,13 +7,14 @@ use std::sync::Arc;
 
 use mio::unix::SourceFd;
 use mio::{Interest, Registry, Token};
-use rustix::net::{RecvFlags, SendAncillaryBuffer, SendFlags, recv, send, sendmsg};
+use rustix::net::{RecvFlags, SendAncillaryBuffer, recv, send, sendmsg};
 use rustix::process::Uid;
 use slotmap::{Key, KeyData};
 use smallvec::SmallVec;
 
 use super::network::Socket;
 use crate::proto::ConnectionId;
+use crate::sys::socket::{SEND_FLAGS, peer_user};
 
 /// Up to this many bytes are quicker to join here than for the kernel to gather.
 const MAX_JOINED: usize = 512;
@@ -38,7 +39,7 @@ impl Stream {
 
     pub fn unix(socket: socket2::Socket, registry: Arc<Registry>) -> io::Result<Self> {
         socket.set_nonblocking(true)?;
-        Ok(Self { user: Some(super::sys::peer_user(socket.as_fd())?), socket, registry })
+        Ok(Self { user: Some(peer_user(socket.as_fd())?), socket, registry })
     }
 }
 
@@ -59,15 +60,18 @@ impl Socket for Stream {
         Ok(recv(&self.socket, buf, RecvFlags::empty())?.0)
     }
 
-    /// Without the flag, a closed peer would kill a host program that does not ignore SIGPIPE.
     fn write(&mut self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
-        let flags = SendFlags::NOSIGNAL;
         if slices.iter().map(|slice| slice.len()).sum::<usize>() > MAX_JOINED {
-            return Ok(sendmsg(&self.socket, slices, &mut SendAncillaryBuffer::default(), flags)?);
+            return Ok(sendmsg(
+                &self.socket,
+                slices,
+                &mut SendAncillaryBuffer::default(),
+                SEND_FLAGS,
+            )?);
         }
         let mut joined = SmallVec::<[u8; MAX_JOINED]>::new();
         slices.iter().for_each(|slice| joined.extend_from_slice(slice));
-        Ok(send(&self.socket, &joined, flags)?)
+        Ok(send(&self.socket, &joined, SEND_FLAGS)?)
     }
 
     fn finish(&mut self) {

@@ -16,9 +16,10 @@ use crate::proto::principal;
 fn new_socket(medium: Medium) -> io::Result<Socket> {
     let kind = match medium {
         Medium::Socket => Type::STREAM,
-        Medium::SharedMemory => Type::SEQPACKET,
+        Medium::SharedMemory => crate::sys::socket::shared_memory_type()?,
     };
-    Socket::new(Domain::UNIX, kind.nonblocking(), None)
+    let socket = Socket::new(Domain::UNIX, kind, None)?;
+    socket.set_nonblocking(true).map(|()| socket)
 }
 
 /// The file of a socket that this node listens on. It is removed when this is dropped.

@@ -3,6 +3,7 @@
 //! Every integer is little-endian. `docs/formats.md` gives the layouts byte by byte.
 
 mod clock;
+mod codec;
 mod draft;
 mod field;
 mod filter;
@@ -28,6 +29,9 @@ pub(crate) mod tests;
 
 pub use clock::Dependencies;
 pub(crate) use clock::{Clock, MAX_CLOCK};
+#[cfg(feature = "serde")]
+pub use codec::Json;
+pub use codec::{Codec, InPlace};
 pub use draft::Draft;
 pub(crate) use draft::{GroupBody, Oversize, encode_group, group_len};
 pub(crate) use field::{

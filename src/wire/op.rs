@@ -3,9 +3,11 @@
 use std::fmt;
 use std::time::{Duration, SystemTime};
 
+use super::codec::Codec;
 use super::group::{Headers, Parts, take_left_out};
 use super::record::{Kind, Records};
 use super::{Dependencies, Position, Seq};
+use crate::base::fault::Fault;
 
 /// One op, borrowed from the buffer in which it arrived.
 #[derive(Clone, Copy, Debug)]
@@ -52,6 +54,15 @@ impl<'a> Op<'a> {
     #[inline]
     pub fn payload(&self) -> &'a [u8] {
         self.parts.payload
+    }
+
+    /// Its payload, as the [codec](crate::codec) `C` reads it.
+    ///
+    /// # Errors
+    /// If the payload is not one of that codec's.
+    #[inline]
+    pub fn decode<C: Codec>(&self) -> Result<C::Decoded<'a>, Fault> {
+        C::decode(self.payload())
     }
 
     /// Its key, if it was given one.

@@ -1,5 +1,6 @@
 //! The library says what is wrong, and which of its calls mends that. This adds which command does.
 
+use oncewire::admin::Report;
 use oncewire::replica::{Remedy, SetProblem};
 use oncewire::status::{ConsumerStatus, Obstacle, StallCause, Status};
 use oncewire::{
@@ -44,8 +45,16 @@ pub fn explain_halt(halt: &Halt) -> String {
     append(halt.to_string(), for_halt(halt))
 }
 
-/// Adds to each stall the command that ends it.
-pub fn add_to_status(status: &mut Status) {
+/// Adds to each stall and problem the command that ends it, unless the node has done so.
+pub fn add_to_report(report: &mut Report) {
+    if std::mem::take(&mut report.lacks_advice) {
+        let of_status = report.status.problems().len().min(report.problems.len());
+        add_to_status(&mut report.status);
+        report.problems.splice(..of_status, report.status.problems());
+    }
+}
+
+fn add_to_status(status: &mut Status) {
     for problem in status.replicas.iter_mut().flat_map(|set| &mut set.problems) {
         problem.detail = append(problem.to_string(), for_set(problem));
     }

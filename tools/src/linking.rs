@@ -1,5 +1,7 @@
 //! Starts a command's node, with all that an operator needs around it.
 
+use std::sync::Arc;
+
 use anyhow::bail;
 use oncewire::{Node, NodeBuilder};
 
@@ -64,6 +66,7 @@ impl Linking {
             say("without TLS a peer can give any name, so the rules guard only against mistakes");
         }
         let builder = rules.enforce(self.builder(role, &security));
+        let builder = builder.admin_with(self.metrics.clone(), Arc::new(admin::CommandExtension));
         let builder = self.addresses.listen.iter().fold(builder, NodeBuilder::listen);
         let node = self.addresses.connect.iter().fold(builder, NodeBuilder::connect).spawn()?;
         self.retire.iter().try_for_each(|producer| node.retire(producer))?;
@@ -75,16 +78,12 @@ impl Linking {
         }
         watched.into_iter().try_for_each(|(stamp, files)| files.watch(stamp, node.lend()))?;
         rules.reload_at_hangups(node.lend())?;
-        if let Some(asked) = &self.metrics {
-            console.bound(
-                asked,
-                format_args!(
-                    "metrics are at http://{}/metrics",
-                    admin::serve_metrics(asked, node.lend())?
-                ),
-            );
+        if let (Some(asked), Some(bound)) = (&self.metrics, node.metrics_addr()) {
+            console.bound(asked, format_args!("metrics are at http://{bound}/metrics"));
         }
-        admin::serve(&node, self.remote_admin)?;
+        if self.remote_admin {
+            admin::serve_remotely(&node)?;
+        }
         Ok(node)
     }
 }

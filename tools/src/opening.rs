@@ -42,12 +42,6 @@ pub fn replica(name: &str) -> String {
     with_tag(name, &format!("r{:07x}", fastrand::u32(..1 << 28)))
 }
 
-/// A node's name without a random tag, so that it is the same after a restart.
-pub fn lasting_name(node: &str) -> &str {
-    let is_tag = |tag: &str| tag.len() == 7 && tag.bytes().all(|byte| byte.is_ascii_hexdigit());
-    node.rsplit_once("#r").filter(|(_, tag)| is_tag(tag)).map_or(node, |(name, _)| name)
-}
-
 /// The name is cut so that a certificate's and a command's still fit before it.
 fn with_tag(name: &str, tag: &str) -> String {
     format!("{}#{tag}", &name[..name.floor_char_boundary(160)])

@@ -56,7 +56,7 @@ impl Listener {
         let shared = Arc::new(Findings::default());
         let findings = Arc::downgrade(&shared);
         let watch = Watch { producer: producer.into(), outbox_pid, waker, findings };
-        thread::Builder::new().name("oncewire-listen".into()).spawn(move || {
+        oncewire::spawn_helper("oncewire-listen", move || {
             while watch.findings.strong_count() > 0 {
                 // The outbox's own polling makes up for what is missed, and it reports a lost server.
                 let _ = database.client().and_then(|mut client| watch.listen(&mut client));

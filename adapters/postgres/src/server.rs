@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use std::sync::{Arc, Mutex, mpsc};
-use std::thread;
 use std::time::Duration;
 
 use oncewire::Fault;
@@ -133,7 +132,7 @@ impl Attempts {
         let (answer, answered) = mpsc::channel();
         if Arc::strong_count(&token) <= MAX_HUNG {
             let run = move || drop((answer.send(attempt()), token));
-            thread::Builder::new().name("oncewire-connect".into()).spawn(run)?;
+            oncewire::spawn_helper("oncewire-connect", run)?;
         } else {
             drop(answer);
         }

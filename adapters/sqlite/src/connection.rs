@@ -41,6 +41,8 @@ pub fn open(path: &Path, flags: OpenFlags) -> Result<Connection, Fault> {
     // An absolute path is never taken for a URI, or for a database in memory.
     let connection = Connection::open_with_flags(std::path::absolute(path)?, flags)?;
     connection.busy_timeout(Duration::from_secs(5))?;
+    // Without it, a sync on macOS stops at the drive's cache. Other systems ignore it.
+    connection.pragma_update(None, "fullfsync", true)?;
     connection.set_prepared_statement_cache_capacity(64);
     Ok(connection)
 }

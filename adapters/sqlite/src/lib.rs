@@ -31,6 +31,7 @@ mod database;
 mod files;
 mod init;
 mod lock;
+#[cfg(target_os = "linux")]
 mod watch;
 
 pub use arbiter::SqliteArbiter;

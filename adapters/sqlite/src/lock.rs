@@ -19,6 +19,7 @@ use oncewire_sql::database::{Lock, MAX_SILENCE};
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::files::{beside, create_like, identity};
+#[cfg(target_os = "linux")]
 use crate::watch::watch;
 
 pub struct FileLock {
@@ -108,4 +109,9 @@ fn is_frozen(heartbeat: &Path, last_beat: &mut LastBeat) -> io::Result<bool> {
     let since = earlier.filter(|(old, _)| *old == beat).map_or(Instant::now(), |(_, since)| since);
     *last_beat = Some((beat, since));
     Ok(since.elapsed() >= MAX_SILENCE)
+}
+
+#[cfg(not(target_os = "linux"))]
+fn watch(_log: &Path, _: Waker) -> io::Result<OwnedFd> {
+    Err(io::ErrorKind::Unsupported.into())
 }

@@ -44,5 +44,5 @@ pub fn watch(log: &Path, waker: Waker) -> io::Result<OwnedFd> {
             }
         }
     };
-    thread::Builder::new().name("oncewire-watch".into()).spawn(run).map(|_| alive)
+    oncewire::spawn_helper("oncewire-watch", run).map(|()| alive)
 }

@@ -11,7 +11,7 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 use super::message::{CALLER, SERVICE};
 use super::request::Request;
 use super::request_queue::RequestQueue;
-use crate::base::deadline::Deadline;
+use crate::base::deadline::{Deadline, is_done};
 use crate::base::fault::guarded;
 use crate::base::time::Now;
 use crate::dispatch::sessions::open_channel;
@@ -82,9 +82,7 @@ impl ServiceBuilder {
         let service_task = ServiceTask { shared: shared.clone(), is_inline: threads.is_none() };
         for _ in 0..threads.unwrap_or(0) {
             let shared = shared.clone();
-            thread::Builder::new()
-                .name("oncewire-answer".into())
-                .spawn(move || shared.run_handler_thread())?;
+            node.spawner().spawn("oncewire-answer", move || shared.run_handler_thread())?;
         }
         task.run(service_task)?;
         Ok(Service(shared))
@@ -133,6 +131,14 @@ impl Service {
         while !requests.is_closed() && linger.wait(&shared.maybe_idle, &mut requests).is_ok() {}
         shared.close(&mut requests);
         Ok(())
+    }
+
+    /// Begins to [drain](Self::drain), and returns whether that is over.
+    ///
+    /// # Errors
+    /// As for `drain`.
+    pub fn try_drain(&self) -> Result<bool, WaitError> {
+        is_done(self.drain(Duration::ZERO))
     }
 }
 

@@ -134,6 +134,11 @@ impl Member {
     pub fn leave(&self, timeout: Duration) -> Result<(), WaitError> {
         self.state.leave(&self.waker, timeout)
     }
+
+    /// Begins to [leave](Self::leave), and returns whether it has left.
+    pub fn try_leave(&self) -> bool {
+        self.leave(Duration::ZERO).is_ok()
+    }
 }
 
 impl fmt::Debug for MemberBuilder {

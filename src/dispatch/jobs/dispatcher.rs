@@ -15,6 +15,7 @@ use crate::base::time::{Now, earlier};
 use crate::channel::Channel;
 use crate::dispatch::codec::{decode, encode};
 use crate::dispatch::sessions::{Session, SessionId, SessionTable};
+use crate::status::queue::QueueProbe;
 use crate::task::{Next, Task};
 use crate::wire::micros;
 use crate::{Fault, Node};
@@ -44,6 +45,8 @@ pub(super) struct Dispatcher {
     /// The last worker that was sent jobs. The round-robin continues after it.
     last_served: SessionId,
     last_expiry_scan: Option<Instant>,
+    /// Shows the queue to operators for as long as it runs.
+    _probe: Arc<dyn QueueProbe>,
 }
 
 /// What the queue knows about one connected worker.
@@ -101,7 +104,7 @@ struct Recipient<'a> {
 }
 
 impl Dispatcher {
-    pub fn new(shared: Arc<QueueShared>, channel: Channel) -> Self {
+    pub fn new(shared: Arc<QueueShared>, channel: Channel, probe: Arc<dyn QueueProbe>) -> Self {
         Self {
             shared,
             workers: WorkerTable::new(channel),
@@ -109,6 +112,7 @@ impl Dispatcher {
             is_retry: false,
             last_served: 0,
             last_expiry_scan: None,
+            _probe: probe,
         }
     }
 

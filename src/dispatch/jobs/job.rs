@@ -10,7 +10,7 @@ use super::message::{Blob, Outcome};
 use super::outcomes::ConfirmationSlot;
 use super::prefetch::ReceivedJob;
 use super::worker_shared::WorkerHandle;
-use crate::base::deadline::Deadline;
+use crate::base::deadline::{Deadline, is_done};
 use crate::dispatch::codec::rank_to_priority;
 use crate::wire::{Headers, micros};
 
@@ -200,17 +200,41 @@ impl Receipt {
     pub fn wait(&self, timeout: Duration) -> Result<(), JobError> {
         let shared = self.worker.shared();
         let deadline = Deadline::after(timeout);
-        let mut state = shared.state.lock();
-        // A thread is about to block on this outcome, so it should not linger in the worker.
-        if self.result().is_none() && !timeout.is_zero() && state.request_report() {
-            shared.waker.wake_by_ref();
+        if !timeout.is_zero() {
+            self.hurry();
         }
+        let mut state = shared.state.lock();
         loop {
             match self.result() {
                 Some(result) => return result.map(drop),
                 None if state.is_closed() => return Err(JobError::Closed),
-                None => deadline.wait(&shared.state_changed, &mut state)?,
+                None => deadline.wait(&shared.state_changed.threads, &mut state)?,
             }
+        }
+    }
+
+    /// Whether the queue has accepted the outcome.
+    ///
+    /// # Errors
+    /// As for `wait`.
+    pub fn try_wait(&self) -> Result<bool, JobError> {
+        is_done(self.wait(Duration::ZERO))
+    }
+
+    /// As [`wait`](Self::wait), as a future.
+    ///
+    /// # Errors
+    /// As for `wait`.
+    pub async fn wait_async(&self) -> Result<(), JobError> {
+        self.hurry();
+        self.worker.shared().state_changed.retry(|| self.wait(Duration::ZERO)).await
+    }
+
+    /// Somebody is about to wait for this outcome, so it should not linger in the worker.
+    fn hurry(&self) {
+        let shared = self.worker.shared();
+        if self.result().is_none() && shared.state.lock().request_report() {
+            shared.waker.wake_by_ref();
         }
     }
 }

@@ -37,6 +37,7 @@ mod new_job;
 // The queue.
 mod dead_letters;
 mod dispatcher;
+mod probe;
 mod queue;
 mod queue_shared;
 mod settings;

@@ -13,18 +13,20 @@ use super::error::JobError;
 use super::file::StoreFile;
 use super::id::JobId;
 use super::message::{QUEUE, WORKER};
+use super::probe::Probe;
 use super::queue_shared::{OnDeath, QueueShared};
 use super::settings::QueueSettings;
 use super::sink::QueueSink;
 use super::store::Store;
 use super::store_state::Tally;
 use super::tables::RESULTS;
-use crate::base::deadline::Deadline;
+use crate::base::deadline::{Deadline, unless_timed_out};
 use crate::channel::Channel;
 use crate::dispatch::consumer_setup::ConsumerSetup;
 use crate::dispatch::limits::MAX_DURATION;
 use crate::dispatch::sessions::open_channel;
 use crate::error::in_range;
+use crate::status::queue::{QueueProbe, store_id};
 use crate::task::Place;
 use crate::{Consumer, ConsumerBuilder, Error, Followed, Node};
 
@@ -97,7 +99,7 @@ impl QueueBuilder {
     /// If the store cannot be opened, a name or a setting is not valid, or the node has a queue or a
     /// consumer of this name.
     pub fn run(self, node: &Node, dir: impl AsRef<Path>) -> Result<Queue, Error> {
-        self.run_with(node, || Store::in_dir(dir.as_ref()))
+        self.run_with(node, Some(dir.as_ref()), || Store::in_dir(dir.as_ref()))
     }
 
     /// Runs the queue on a simulated disk.
@@ -107,12 +109,13 @@ impl QueueBuilder {
         node: &Node,
         storage: impl super::storage::Storage + 'static,
     ) -> Result<Queue, Error> {
-        self.run_with(node, || Store::new(Box::new(storage), "the queue".into()))
+        self.run_with(node, None, || Store::new(Box::new(storage), "the queue".into()))
     }
 
     fn run_with(
         self,
         node: &Node,
+        dir: Option<&Path>,
         open_store: impl FnOnce() -> Result<Store, String>,
     ) -> Result<Queue, Error> {
         let Self { name, consumer_setup, settings, on_death } = self;
@@ -130,7 +133,14 @@ impl QueueBuilder {
         let task = node.task(&format!("queue {name:?}"), Place::Thread);
         channel.set_waker(task.waker());
         let shared = Arc::new(QueueShared::new(store, settings, task.waker(), on_death));
-        let dispatcher = Dispatcher::new(shared.clone(), channel.clone());
+        let probe: Arc<dyn QueueProbe> = Arc::new(Probe {
+            name: name.clone(),
+            shared: shared.clone(),
+            channel: channel.clone(),
+            store: dir.and_then(store_id),
+        });
+        node.state().queues.add(&probe);
+        let dispatcher = Dispatcher::new(shared.clone(), channel.clone(), probe);
         let sink = QueueSink::new(shared.clone());
         {
             // Locked before the consumer starts, so that even its first commit finds the handle here
@@ -233,10 +243,26 @@ impl Queue {
             });
             match found.map_err(JobError::Store)? {
                 Some(result) => return result,
-                None => deadline.wait(&self.shared.store_changed, &mut store)?,
+                None => deadline.wait(&self.shared.store_changed.threads, &mut store)?,
             }
         }
         Err(JobError::Closed)
+    }
+
+    /// A job's result, if it has one yet. It reads the store, and so may wait for one of its syncs.
+    ///
+    /// # Errors
+    /// As for `result`.
+    pub fn try_result(&self, id: &JobId) -> Result<Option<Vec<u8>>, JobError> {
+        unless_timed_out(self.result(id, Duration::ZERO))
+    }
+
+    /// As [`result`](Self::result), as a future. Each of its polls reads the store, as `try_result` does.
+    ///
+    /// # Errors
+    /// As for `result`.
+    pub async fn result_async(&self, id: &JobId) -> Result<Vec<u8>, JobError> {
+        self.shared.store_changed.retry(|| self.result(id, Duration::ZERO)).await
     }
 
     /// Stops the queue, and unlocks its directory. Active leases are still valid when it is next run.

@@ -2,12 +2,13 @@
 
 use std::task::Waker;
 
-use parking_lot::{Condvar, Mutex, MutexGuard};
+use parking_lot::{Mutex, MutexGuard};
 
 use super::id::JobId;
 use super::settings::QueueSettings;
 use super::store::Store;
 use crate::Consumer;
+use crate::base::deadline::Changed;
 
 /// The application's callback for a new dead letter, with the job's id and the reason.
 pub(super) type OnDeath = Box<dyn Fn(&JobId, &str) + Send + Sync>;
@@ -15,7 +16,7 @@ pub(super) type OnDeath = Box<dyn Fn(&JobId, &str) + Send + Sync>;
 pub(super) struct QueueShared {
     pub store: Mutex<Store>,
     /// Notified after a commit, and when the store is closed.
-    pub store_changed: Condvar,
+    pub store_changed: Changed,
     pub settings: QueueSettings,
     /// Wakes the dispatcher.
     pub waker: Waker,
@@ -33,7 +34,7 @@ impl QueueShared {
     ) -> Self {
         Self {
             store: Mutex::new(store),
-            store_changed: Condvar::new(),
+            store_changed: Changed::default(),
             settings,
             waker,
             consumer: Mutex::new(None),

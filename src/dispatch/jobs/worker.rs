@@ -4,14 +4,14 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use parking_lot::{Condvar, Mutex};
+use parking_lot::Mutex;
 
 use super::error::JobError;
 use super::job::Job;
 use super::message::{QUEUE, WORKER};
 use super::worker_shared::{WorkerHandle, WorkerShared};
 use super::worker_state::WorkerState;
-use crate::base::deadline::Deadline;
+use crate::base::deadline::{Changed, Deadline, is_done, unless_timed_out};
 use crate::base::time::Now;
 use crate::dispatch::sessions::open_channel;
 use crate::error::in_range;
@@ -66,7 +66,7 @@ impl WorkerBuilder {
         let shared = Arc::new(WorkerShared {
             queue_name: queue,
             state: Mutex::new(state),
-            state_changed: Condvar::new(),
+            state_changed: Changed::default(),
             waker: task.waker(),
         });
         task.run(WorkerTask(shared.clone()))?;
@@ -96,22 +96,54 @@ impl Worker {
         // Set only if there is a wait, which saves a clock read when a job is buffered.
         let mut deadline = None;
         let mut state = shared.state.lock();
-        while state.may_yield_jobs() {
-            let job = state.take_job(Now::read().instant);
-            if state.needs_refill() && state.request_report() {
-                shared.waker.wake_by_ref();
+        loop {
+            if let Some(job) = self.take_job(&mut state)? {
+                return Ok(job);
             }
-            if let Some(job) = job {
-                return Ok(Job::new(self.0.clone(), job));
-            }
-            state.waiting_threads += 1;
+            state.waiters += 1;
             let waited = deadline
                 .get_or_insert_with(|| Deadline::after(timeout))
-                .wait(&shared.state_changed, &mut state);
-            state.waiting_threads -= 1;
+                .wait(&shared.state_changed.threads, &mut state);
+            state.waiters -= 1;
             waited?;
         }
-        Err(JobError::Closed)
+    }
+
+    /// Takes a job if one has arrived, and otherwise asks the queues for one.
+    ///
+    /// # Errors
+    /// As for `next`.
+    pub fn try_next(&self) -> Result<Option<Job>, JobError> {
+        unless_timed_out(self.next(Duration::ZERO))
+    }
+
+    /// As [`next`](Self::next), as a future. One that is dropped has taken no job.
+    ///
+    /// # Errors
+    /// As for `next`.
+    pub async fn next_async(&self) -> Result<Job, JobError> {
+        let shared = self.0.shared();
+        let mut waiter = Waiter { shared, is_counted: false };
+        let attempt = || {
+            let mut state = shared.state.lock();
+            waiter.set_counted(&mut state, false);
+            let job = self.take_job(&mut state)?;
+            waiter.set_counted(&mut state, job.is_none());
+            job.ok_or(JobError::TimedOut)
+        };
+        shared.state_changed.retry(attempt).await
+    }
+
+    #[inline]
+    fn take_job(&self, state: &mut WorkerState) -> Result<Option<Job>, JobError> {
+        if !state.may_yield_jobs() {
+            return Err(JobError::Closed);
+        }
+        let job = state.take_job(Now::read().instant);
+        if state.needs_refill() && state.request_report() {
+            self.0.shared().waker.wake_by_ref();
+        }
+        Ok(job.map(|job| Job::new(self.0.clone(), job)))
     }
 
     /// Changes the [prefetch](WorkerBuilder::prefetch), to at most 65,536. Jobs that have already
@@ -138,18 +170,57 @@ impl Worker {
         let shared = self.0.shared();
         let deadline = Deadline::after(timeout);
         let mut state = shared.state.lock();
-        state.begin_drain();
-        shared.waker.wake_by_ref();
-        shared.state_changed.notify_all();
+        if !state.is_stopping() {
+            state.begin_drain();
+            shared.waker.wake_by_ref();
+            shared.state_changed.notify_all();
+        }
         while !state.is_drained() {
             if state.is_closed() {
                 return Err(JobError::Closed);
             }
-            deadline.wait(&shared.state_changed, &mut state)?;
+            deadline.wait(&shared.state_changed.threads, &mut state)?;
         }
         drop(state);
         shared.close();
         Ok(())
+    }
+
+    /// Begins to [drain](Self::drain), and returns whether that is over.
+    ///
+    /// # Errors
+    /// As for `drain`.
+    pub fn try_drain(&self) -> Result<bool, JobError> {
+        is_done(self.drain(Duration::ZERO))
+    }
+
+    /// As [`drain`](Self::drain), as a future. The worker goes on draining if that is dropped.
+    ///
+    /// # Errors
+    /// As for `drain`.
+    pub async fn drain_async(&self) -> Result<(), JobError> {
+        self.0.shared().state_changed.retry(|| self.drain(Duration::ZERO)).await
+    }
+}
+
+/// Counts a future among those that wait for a job, until it has one or is dropped.
+struct Waiter<'a> {
+    shared: &'a WorkerShared,
+    is_counted: bool,
+}
+
+impl Waiter<'_> {
+    fn set_counted(&mut self, state: &mut WorkerState, is_counted: bool) {
+        state.waiters = state.waiters + u32::from(is_counted) - u32::from(self.is_counted);
+        self.is_counted = is_counted;
+    }
+}
+
+impl Drop for Waiter<'_> {
+    fn drop(&mut self) {
+        if self.is_counted {
+            self.shared.state.lock().waiters -= 1;
+        }
     }
 }
 

@@ -3,16 +3,17 @@
 use std::sync::Arc;
 use std::task::Waker;
 
-use parking_lot::{Condvar, Mutex};
+use parking_lot::Mutex;
 
 use super::worker_state::WorkerState;
+use crate::base::deadline::Changed;
 use crate::base::time::Now;
 
 pub(super) struct WorkerShared {
     pub queue_name: String,
     pub state: Mutex<WorkerState>,
-    /// Wakes the threads that wait for a job, for a confirmation or for a drain to finish.
-    pub state_changed: Condvar,
+    /// Wakes whoever waits for a job, for a confirmation or for a drain to finish.
+    pub state_changed: Changed,
     /// Wakes the worker's task.
     pub waker: Waker,
 }

@@ -36,8 +36,8 @@ pub(super) struct WorkerState {
     receive_and_delete: bool,
     /// The zero of the worker's clock, on which queues state lease expiries.
     clock_origin: Instant,
-    /// How many threads are blocked waiting for a job.
-    pub waiting_threads: u32,
+    /// How many threads and futures are waiting for a job.
+    pub waiters: u32,
     demand: Demand,
     taken_since_report: u32,
     /// Jobs that the application has taken and not yet settled.
@@ -90,7 +90,7 @@ impl WorkerState {
             prefetch,
             receive_and_delete,
             clock_origin: now,
-            waiting_threads: 0,
+            waiters: 0,
             demand: Demand::Idle,
             taken_since_report: 0,
             running_jobs: 0,
@@ -115,7 +115,7 @@ impl WorkerState {
     }
 
     /// Whether the worker is draining or closed.
-    fn is_stopping(&self) -> bool {
+    pub fn is_stopping(&self) -> bool {
         self.phase != Phase::Running
     }
 
@@ -180,7 +180,7 @@ impl WorkerState {
         if self.buffer.earliest_stale_at().is_some_and(|at| now >= at) {
             let stale = self.buffer.remove_stale(now);
             // The application is not keeping up, so new jobs would only go stale as well.
-            if !stale.is_empty() && self.waiting_threads == 0 {
+            if !stale.is_empty() && self.waiters == 0 {
                 self.demand = Demand::Idle;
             }
             self.release(stale);
@@ -224,7 +224,7 @@ impl WorkerState {
         // Even with no prefetch there can be spare jobs: a request for one job goes to every queue,
         // and several of them may answer it.
         let wants_no_jobs =
-            self.prefetch == 0 && self.waiting_threads == 0 && self.demand != Demand::Unsatisfied;
+            self.prefetch == 0 && self.waiters == 0 && self.demand != Demand::Unsatisfied;
         if self.is_stopping() || wants_no_jobs {
             self.release_all();
         }
@@ -290,8 +290,8 @@ impl WorkerState {
         match self.demand {
             _ if self.is_stopping() => 0,
             Demand::Idle => 0,
-            Demand::Satisfied => self.prefetch + self.waiting_threads,
-            Demand::Unsatisfied => self.prefetch + self.waiting_threads.max(1),
+            Demand::Satisfied => self.prefetch + self.waiters,
+            Demand::Unsatisfied => self.prefetch + self.waiters.max(1),
         }
     }
 

@@ -95,7 +95,7 @@ impl Application {
     pub fn begin_read(&mut self, checker: &Checker) {
         if let (None, Ok(leader)) = (&self.read, self.replica.lead(Duration::ZERO)) {
             self.read =
-                Some((checker.last_told(), Box::pin(async move { leader.confirmed().await })));
+                Some((checker.last_told(), Box::pin(async move { leader.confirm_async().await })));
         }
     }
 

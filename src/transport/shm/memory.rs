@@ -16,29 +16,22 @@ use std::os::fd::OwnedFd;
 use std::sync::atomic::AtomicU64;
 
 use memmap2::MmapRaw;
-use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, fcntl_get_seals, fstatfs, memfd_create};
+
+use crate::sys::memory::{create_sealed, is_sealed};
 
 pub(super) struct SharedMemory(MmapRaw);
 
 impl SharedMemory {
     /// Returns it with the descriptor that the peer needs.
     pub fn create(len: usize) -> io::Result<(Self, OwnedFd)> {
-        let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
-        let file = File::from(memfd_create("oncewire-link", flags)?);
-        file.set_len(len as u64)?;
-        fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+        let file = create_sealed(len as u64)?;
         Ok((Self(MmapRaw::map_raw(&file)?), file.into()))
     }
 
     /// Maps what a peer has made.
     pub fn open(descriptor: OwnedFd, len: usize) -> io::Result<Self> {
         let file = File::from(descriptor);
-        let seals = SealFlags::SHRINK | SealFlags::GROW;
-        // Only a file in memory has seals. One of huge pages could still run out of those at a fault.
-        let is_safe = fcntl_get_seals(&file).is_ok_and(|found| found.contains(seals))
-            && fstatfs(&file)?.f_type == libc::TMPFS_MAGIC
-            && file.metadata()?.len() == len as u64;
-        if !is_safe {
+        if !is_sealed(&file) || file.metadata()?.len() != len as u64 {
             return Err(io::Error::other("its shared memory is not sealed, or has another size"));
         }
         MmapRaw::map_raw(&file).map(Self)

@@ -12,8 +12,8 @@ use std::os::fd::AsFd;
 
 use rustix::cmsg_space;
 use rustix::net::{
-    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
+    RecvAncillaryBuffer, RecvAncillaryMessage, SendAncillaryBuffer, SendAncillaryMessage, recvmsg,
+    sendmsg,
 };
 use rustix::process::Uid;
 
@@ -22,6 +22,7 @@ use self::pipes::{MEMORY_LEN, Pipes};
 use super::network::Socket;
 use super::stream::Stream;
 use crate::proto::{ConnectionId, Side};
+use crate::sys::socket::{RECEIVE_DESCRIPTOR_FLAGS, SEND_FLAGS};
 
 /// It comes with the descriptor, and names the memory's layout.
 const GREETING: &[u8] = b"oncewire shm 1";
@@ -47,7 +48,7 @@ impl SharedMemorySocket {
         let pipes = Pipes::new(memory, Side::Dialled);
         // Neither end reads before its socket has been readable, and a write may take the greeting from it.
         pipes.mark_both_asleep();
-        sendmsg(&socket, &[IoSlice::new(GREETING)], &mut control, SendFlags::NOSIGNAL)?;
+        sendmsg(&socket, &[IoSlice::new(GREETING)], &mut control, SEND_FLAGS)?;
         Ok(Self { pipes: Some(pipes), ..Self::accepted(socket) })
     }
 
@@ -82,7 +83,7 @@ fn receive_pipes<'a>(pipes: &'a mut Option<Pipes>, socket: &Stream) -> io::Resul
     }
     let (mut text, mut space) = ([0; 32], [MaybeUninit::uninit(); cmsg_space!(ScmRights(1))]);
     let mut control = RecvAncillaryBuffer::new(&mut space);
-    let flags = RecvFlags::CMSG_CLOEXEC;
+    let flags = RECEIVE_DESCRIPTOR_FLAGS;
     let len = recvmsg(socket, &mut [IoSliceMut::new(&mut text)], &mut control, flags)?.bytes;
     let descriptor = control.drain().find_map(|message| match message {
         RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),

@@ -1,27 +1,23 @@
 //! An operator's end of administration: finding nodes, and asking them.
 
-use std::collections::BTreeSet;
-use std::io::{self, Read, Write};
-use std::net::Shutdown;
+use std::io;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow, bail};
+use oncewire::admin::{LocalNode, Reply, Report, Request, StoreId, local_nodes, store_id};
 use oncewire::calls::{Call, Caller};
 use oncewire::{Event, Node, NodeBuilder};
-use rustix::net::sockopt::socket_peercred;
-use rustix::process::geteuid;
+use serde::Serialize;
 use serde::de::DeserializeOwned;
-use socket2::{Domain, SockAddr, Socket, Type};
 
-use super::report::{Report, StoreId, store_id};
-use super::{Reply, Request, SERVICE, SOCKET_PREFIX, name_start};
+use super::extension::{LocalRequest, SERVICE};
 use crate::args::{Target, Usage};
 use crate::console::say;
-use crate::dead;
 use crate::opening::replica;
 use crate::security::Security;
 use crate::signals::{self, TICK};
+use crate::{advice, dead};
 
 const PATIENCE: Duration = Duration::from_secs(5);
 
@@ -30,8 +26,8 @@ pub struct Client {
     remote: Option<(Caller, Node)>,
 }
 
-/// The way to one node: the name of its socket, or none for the one at the end of the link.
-pub struct Way(Option<String>);
+/// The way to one node: its socket, or none for the one at the end of the link.
+pub struct Way(Option<LocalNode>);
 
 /// The nodes that answer, each with its report, and how many do not.
 pub struct Survey {
@@ -66,7 +62,7 @@ impl RunningQueue {
     }
 
     pub fn carry_out(&self, order: &dead::Order) -> anyhow::Result<dead::Page> {
-        LOCAL.exchange(&self.0, &Request::Dead { store: self.1, order: order.clone() })
+        LOCAL.exchange(&self.0, &LocalRequest::Dead { store: self.1, order: order.clone() })
     }
 }
 
@@ -93,16 +89,10 @@ impl Client {
             let rest = name.strip_prefix(wanted);
             rest.is_some_and(|rest| self.name.is_none() || rest.is_empty() || rest.starts_with('#'))
         };
-        let sockets = std::fs::read("/proc/net/unix").context("cannot list this host's sockets")?;
-        let (sockets, marker) = (String::from_utf8_lossy(&sockets), format!(" @{SOCKET_PREFIX}"));
-        let sockets = BTreeSet::from_iter(
-            sockets.lines().filter_map(|line| Some(line.split_once(&marker)?.1)),
-        );
         let (mut found, mut silent) = (Vec::new(), 0);
-        for socket in sockets.into_iter().filter(|socket| {
-            socket.split_once('/').is_some_and(|(_, name)| name.starts_with(name_start(wanted)))
-        }) {
-            let way = Way(Some(format!("\0{SOCKET_PREFIX}{socket}")));
+        for node in local_nodes(wanted).context("cannot list this host's sockets")? {
+            let (name, process) = (node.name_start().to_owned(), node.process().to_owned());
+            let way = Way(Some(node));
             match self.ask(&way, &Request::Status) {
                 Ok(status) => found.push((way, status)),
                 Err(error)
@@ -110,11 +100,10 @@ impl Client {
                         error.kind() == io::ErrorKind::WouldBlock
                     }) =>
                 {
-                    let (tag, name) = socket.split_once('/').unwrap_or_default();
-                    silent += usize::from(is_meant(name));
+                    silent += usize::from(is_meant(&name));
                     say(format_args!(
                         "node {name:?} does not answer: is process {} frozen, or out of descriptors?",
-                        tag.split('.').next().unwrap_or_default().escape_debug()
+                        process.escape_debug()
                     ));
                 }
                 // It has just ended, or is another user's.
@@ -134,13 +123,23 @@ impl Client {
     }
 
     pub(super) fn ask(&self, way: &Way, request: &Request) -> anyhow::Result<Report> {
-        self.exchange(way, request).map(Report::judged)
+        let mut report: Report = self.exchange(way, request)?;
+        advice::add_to_report(&mut report);
+        // A node of the first release gives no verdict of its own.
+        if report.problems.is_empty() {
+            report.problems = report.status.problems();
+        }
+        Ok(report)
     }
 
-    fn exchange<T: DeserializeOwned>(&self, way: &Way, request: &Request) -> anyhow::Result<T> {
+    fn exchange<T: DeserializeOwned>(
+        &self,
+        way: &Way,
+        request: &impl Serialize,
+    ) -> anyhow::Result<T> {
         let request = serde_json::to_vec(request)?;
         let reply = match (&way.0, &self.remote) {
-            (Some(socket), _) => converse(socket, &request)?,
+            (Some(node), _) => node.ask(&request, PATIENCE / 2)?,
             (None, remote) => remote
                 .as_ref()
                 .context("there is no link")?
@@ -153,19 +152,6 @@ impl Client {
             anyhow!("the node refuses: {}", reason.replace(char::is_control, " "))
         })
     }
-}
-
-fn converse(name: &str, request: &[u8]) -> io::Result<Vec<u8>> {
-    let (mut socket, mut reply) = (Socket::new(Domain::UNIX, Type::STREAM, None)?, Vec::new());
-    socket.set_read_timeout(Some(PATIENCE / 2))?;
-    socket.set_write_timeout(Some(PATIENCE / 2))?;
-    socket.connect(&SockAddr::unix(name)?)?;
-    if socket_peercred(&socket)?.uid != geteuid() && !geteuid().is_root() {
-        return Err(io::ErrorKind::PermissionDenied.into());
-    }
-    socket.write_all(request)?;
-    socket.shutdown(Shutdown::Write)?;
-    socket.take(256 << 20).read_to_end(&mut reply).map(|_| reply)
 }
 
 fn dial(target: &Target) -> anyhow::Result<(Caller, Node)> {

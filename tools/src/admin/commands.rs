@@ -5,11 +5,11 @@ use std::time::{Duration, Instant};
 
 use anyhow::bail;
 use oncewire::OnFork;
+use oncewire::admin::{Report, Request, to_prometheus};
 use oncewire::status::{ConsumerStatus, StallCause};
 
 use super::client::{Client, Way};
-use super::report::Report;
-use super::{Request, metrics, view};
+use super::view;
 use crate::args::{self, Forget, Retire, Target, Usage};
 use crate::console::say;
 use crate::hints::did_you_mean;
@@ -32,7 +32,7 @@ pub fn status(args: &args::Status) -> anyhow::Result<()> {
                 .iter()
                 .map(|report| Ok(serde_json::to_string(report)? + "\n"))
                 .collect::<anyhow::Result<_>>()?,
-            Ok(all) if args.prometheus => metrics::collect(&all).to_string(),
+            Ok(all) if args.prometheus => to_prometheus(&all),
             Ok(all) => Vec::from_iter(all.iter().map(view::render)).join("\n"),
             Err(error) if is_screen => format!("{error:#}\n"),
             Err(error) if args.watch => {

@@ -3,7 +3,7 @@
 use indicatif::{HumanBytes, HumanCount};
 use oncewire::status::{ConsumerStatus, MemberStatus, ProducerStatus, ReplicaStatus, SourceStatus};
 
-use super::report::{QueueStatus, Report};
+use oncewire::admin::{QueueStatus, Report};
 
 const EVENTS: usize = 5;
 

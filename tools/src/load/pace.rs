@@ -35,8 +35,8 @@ impl Pace {
 
     /// For a stream that began at this time on the wall clock, perhaps in another process.
     pub fn since(start_ns: u64, duration: Duration, rate: Option<f64>) -> Self {
-        // A sleep may by default last 50 µs too long, which would be counted as latency.
-        let _ = rustix::thread::set_current_timer_slack(std::num::NonZeroU64::new(1));
+        // A late wake-up would be counted as latency.
+        crate::sys::tighten_sleeps();
         let start = Instant::now() - Duration::from_nanos(wall_ns().saturating_sub(start_ns));
         Self { start, start_ns, duration, rate }
     }

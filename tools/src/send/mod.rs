@@ -7,6 +7,7 @@ mod appender;
 mod follow;
 mod input;
 mod laggards;
+#[cfg(target_os = "linux")]
 mod pipe;
 mod resume;
 mod socket;

@@ -1,6 +1,6 @@
 //! An input that is read once, from its start to its end: a file, a pipe or a terminal.
 
-use std::fs::File;
+use std::fs::{File, FileType};
 use std::io::{self, Read};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::PathBuf;
@@ -13,7 +13,6 @@ use rustix::fs::OFlags;
 
 use super::appender::{Appender, NoLink, Outcome, Role};
 use super::input::{self, Ending};
-use super::pipe::Pipe;
 use super::resume::{self, Agreement};
 use crate::lines::LineBuffer;
 use crate::signals::{self, TICK};
@@ -45,7 +44,7 @@ pub trait Source {
     fn taken_from(&self, offset: u64) -> u64;
 }
 
-/// Anything but a pipe.
+/// Anything but a pipe on Linux, where a pipe can be read without taking from it.
 struct Plain {
     file: File,
     is_regular: bool,
@@ -74,6 +73,14 @@ impl Source for Plain {
     }
 }
 
+fn source_of(file: File, kind: FileType) -> io::Result<Box<dyn Source>> {
+    #[cfg(target_os = "linux")]
+    if kind.is_fifo() {
+        return Ok(Box::new(super::pipe::Pipe::new(file)?));
+    }
+    Ok(Box::new(Plain { file, is_regular: kind.is_file(), len_read: 0 }))
+}
+
 /// A FIFO that a node keeps open from one writer to the next.
 pub struct KeptFifo {
     pub path: PathBuf,
@@ -87,11 +94,7 @@ pub fn feed(
     appender: &mut Appender,
 ) -> anyhow::Result<Ending> {
     let kind = file.metadata().context(UNREADABLE)?.file_type();
-    let source: Box<dyn Source> = if kind.is_fifo() {
-        Box::new(Pipe::new(file).context(UNREADABLE)?)
-    } else {
-        Box::new(Plain { file, is_regular: kind.is_file(), len_read: 0 })
-    };
+    let source = source_of(file, kind).context(UNREADABLE)?;
     let mut stream = Stream {
         source,
         fifo,
@@ -214,8 +217,9 @@ impl Stream<'_> {
         let found = path.metadata().ok().filter(|found| found.file_type().is_fifo());
         if found.as_ref().is_some_and(|found| found.ino() != *inode) {
             let file = input::open(path, OFlags::RDWR)?;
-            *inode = file.metadata()?.ino();
-            self.source = Box::new(Pipe::new(file)?);
+            let about = file.metadata()?;
+            *inode = about.ino();
+            self.source = source_of(file, about.file_type())?;
             self.lines = LineBuffer::new(self.appender.max_line());
             self.appender
                 .say(format_args!("the FIFO {path:?} has been replaced: going on in the new one"));

@@ -1,11 +1,9 @@
 //! A process for each job, whose exit status is the outcome.
 
-use std::fs::File;
 use std::io::{self, Seek, Write};
 use std::time::Duration;
 
 use oncewire::jobs::Job;
-use rustix::fs::{MemfdFlags, memfd_create};
 
 use super::process::{Launcher, Process};
 use super::slot::{Outcome, Runner};
@@ -27,7 +25,7 @@ impl<'a> CommandPerJob<'a> {
 impl Runner for CommandPerJob<'_> {
     fn begin(&mut self, job: &Job) -> io::Result<()> {
         // A file and not a pipe, so that nothing waits for a command that does not read.
-        let mut input = File::from(memfd_create("job", MemfdFlags::CLOEXEC)?);
+        let mut input = crate::sys::nameless_file()?;
         input.write_all(job.payload()).and_then(|()| input.rewind())?;
         self.process = Some(self.launcher.spawn(|command| {
             command

@@ -6,25 +6,26 @@
 use std::collections::BTreeMap;
 use std::io::{self, Read};
 use std::os::fd::OwnedFd;
-use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 use std::sync::Arc;
 
 use anyhow::Context;
-use rustix::net::{SendFlags, send};
+use rustix::net::send;
 use rustix::process::{Pid, Signal, kill_process_group};
+use socket2::{Domain, Socket, Type};
+
+use crate::{own, sys};
 
 /// The worker's end of the socket.
 #[derive(Clone)]
-pub struct Guard(Arc<UnixStream>);
+pub struct Guard(Arc<Socket>);
 
 impl Guard {
     pub fn start() -> anyhow::Result<Self> {
-        let (ours, theirs) = UnixStream::pair()?;
-        // This path is still right after the program has been upgraded on disk.
-        let mut command = Command::new("/proc/self/exe");
-        command.arg0("oncewire").arg("guard").process_group(0);
+        let (ours, theirs) = Socket::pair(Domain::UNIX, Type::STREAM, None)?;
+        let mut command = own::command()?;
+        command.arg("guard").process_group(0);
         command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null());
         // It is never waited for, as it ends only after this process has.
         command.spawn().context("cannot start the process that guards the commands")?;
@@ -35,7 +36,7 @@ impl Guard {
     pub fn record(&self, slot: u16, group: Option<Pid>) {
         let message = u64::from(slot) << 32 | Pid::as_raw(group) as u64;
         // If the guard has been killed, the kernel still ends each command's own process.
-        let _ = send(&*self.0, &message.to_le_bytes(), SendFlags::NOSIGNAL);
+        let _ = send(&*self.0, &message.to_le_bytes(), sys::SEND_FLAGS);
     }
 }
 

@@ -6,7 +6,7 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use rustix::io::Errno;
-use rustix::process::{Signal, getpid, getppid, set_parent_process_death_signal};
+use rustix::process::{getpid, getppid};
 
 use super::guard::Guard;
 
@@ -16,7 +16,7 @@ use super::guard::Guard;
 pub fn end_with_this_thread(command: &mut Command, guard: Guard, slot: u16) {
     let parent = getpid();
     let prepare = move || {
-        set_parent_process_death_signal(Some(Signal::KILL))?;
+        crate::sys::end_with_parent()?;
         if getppid() != Some(parent) {
             return Err(Errno::SRCH.into());
         }

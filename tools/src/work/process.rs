@@ -11,7 +11,7 @@ use std::time::Duration;
 use anyhow::bail;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{Access, access};
-use rustix::process::{Pid, PidfdFlags, Signal, kill_process_group, pidfd_open};
+use rustix::process::{Pid, Signal, kill_process_group};
 
 use super::guard::Guard;
 use super::pre_exec;
@@ -56,7 +56,7 @@ impl<'a> Launcher<'a> {
         pre_exec::end_with_this_thread(&mut command, self.guard.clone(), self.slot);
         let child =
             set_up(&mut command).spawn().inspect_err(|_| self.guard.record(self.slot, None))?;
-        let ended = pidfd_open(Pid::from_child(&child), PidfdFlags::empty()).ok();
+        let ended = crate::sys::watch_for_end(&child);
         let mut process = Process { child, ended, launcher: self };
         self.stderr.follow(process.child.stderr.take().expect("it was asked for"))?;
         Ok(process)
@@ -66,7 +66,7 @@ impl<'a> Launcher<'a> {
 /// It is killed, with its group, unless it has ended by the time this is dropped.
 pub struct Process<'a> {
     child: Child,
-    /// It is readable once the command has ended. An old kernel gives none.
+    /// It is readable once the command has ended, where the system can tell.
     ended: Option<OwnedFd>,
     launcher: Launcher<'a>,
 }

@@ -4,7 +4,7 @@ mod produce;
 
 use std::io;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Stdio};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
@@ -295,7 +295,7 @@ impl OtherEnd {
         sockets: Option<&Path>,
         own: &Addresses,
     ) -> anyhow::Result<Self> {
-        let mut command = Command::new(std::env::current_exe()?);
+        let mut command = crate::own::command()?;
         command
             .args(["serve", "--child", "--connect", address])
             .stdin(Stdio::piped())

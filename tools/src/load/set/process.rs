@@ -2,7 +2,7 @@
 
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::process::CommandExt;
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Stdio};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::time::Duration;
 
@@ -26,7 +26,7 @@ pub struct Process {
 
 impl Process {
     pub fn start(setup: &Setup) -> anyhow::Result<Self> {
-        let mut command = Command::new(std::env::current_exe()?);
+        let mut command = crate::own::command()?;
         command.args([
             "load-member",
             &serde_json::to_string(setup).context("--ring must be a path in UTF-8")?,

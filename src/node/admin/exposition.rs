@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt::{self, Display};
 
-use oncewire::status::Histogram;
+use crate::status::Histogram;
 
 /// Beyond so many series of subjects that have gone, others are let go.
 const MAX_KEPT: usize = 10_000;
@@ -19,31 +19,31 @@ enum Kind {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Metric {
+pub(super) struct Metric {
     name: &'static str,
     help: &'static str,
     kind: Kind,
 }
 
-pub const fn gauge(name: &'static str, help: &'static str) -> Metric {
+pub(super) const fn gauge(name: &'static str, help: &'static str) -> Metric {
     Metric { name, help, kind: Kind::Gauge }
 }
 
-pub const fn position(name: &'static str, help: &'static str) -> Metric {
+pub(super) const fn position(name: &'static str, help: &'static str) -> Metric {
     Metric { name, help, kind: Kind::Position }
 }
 
-pub const fn counter(name: &'static str, help: &'static str) -> Metric {
+pub(super) const fn counter(name: &'static str, help: &'static str) -> Metric {
     Metric { name, help, kind: Kind::Counter }
 }
 
-pub const fn histogram(name: &'static str, help: &'static str) -> Metric {
+pub(super) const fn histogram(name: &'static str, help: &'static str) -> Metric {
     Metric { name, help, kind: Kind::Histogram }
 }
 
 /// Labels, as they stand between the braces.
 #[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Labels(String);
+pub(super) struct Labels(String);
 
 impl Labels {
     pub fn with(&self, label: &str, text: &str) -> Self {
@@ -60,7 +60,7 @@ enum Sample {
 }
 
 #[derive(Default)]
-pub struct Samples(BTreeMap<(Metric, Labels), Sample>);
+pub(super) struct Samples(BTreeMap<(Metric, Labels), Sample>);
 
 impl Samples {
     pub fn set(&mut self, metric: Metric, labels: &Labels, value: f64) {

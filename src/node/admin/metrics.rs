@@ -1,16 +1,26 @@
 //! A node's report as Prometheus metrics.
 
-use oncewire::status::{
+use super::exposition::{Labels, Samples, counter, gauge, histogram, position};
+use super::report::Report;
+use crate::status::queue::QueueStatus;
+use crate::status::{
     ConsumerStatus, ProducerStatus, ReplicaStatus, SinkStatus, SourceStatus, StallCause,
 };
 
-use super::exposition::{Labels, Samples, counter, gauge, histogram, position};
-use super::report::{QueueStatus, Report};
-use crate::opening::lasting_name;
-
 const STAGE_HELP: &str = "The last op that has reached each stage.";
 
-pub fn collect(reports: &[Report]) -> Samples {
+/// A node's name without a random tag, so that it is the same after a restart.
+pub fn lasting_name(node: &str) -> &str {
+    let is_tag = |tag: &str| tag.len() == 7 && tag.bytes().all(|byte| byte.is_ascii_hexdigit());
+    node.rsplit_once("#r").filter(|(_, tag)| is_tag(tag)).map_or(node, |(name, _)| name)
+}
+
+/// The reports in Prometheus's text format.
+pub fn to_prometheus(reports: &[Report]) -> String {
+    collect(reports).to_string()
+}
+
+pub(super) fn collect(reports: &[Report]) -> Samples {
     let mut samples = Samples::default();
     for report in reports {
         // Replicas on one host differ only by their tags.

@@ -28,7 +28,8 @@ impl Alarm {
     }
 
     /// One that is set for earlier is left alone, as waking once too often costs less than setting it.
-    pub fn ring_by(&mut self, deadline: Instant) -> io::Result<()> {
+    /// Returns the timeout that the wait needs besides, which on Linux is none.
+    pub fn ring_by(&mut self, deadline: Instant) -> io::Result<Option<Duration>> {
         if self.set_for.is_none_or(|set_for| deadline < set_for) {
             // No time at all would turn it off.
             let left = deadline.saturating_duration_since(Instant::now());
@@ -38,7 +39,7 @@ impl Alarm {
             timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &once)?;
             self.set_for = Some(deadline);
         }
-        Ok(())
+        Ok(None)
     }
 
     pub fn has_rung(&mut self) {

@@ -1,35 +1,24 @@
 //! The little HTTP that a scrape and a health check need.
 
-use std::io::{self, Read, Write};
-use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
-use std::thread;
+use std::io::{self, Read};
+use std::net::Shutdown;
 use std::time::Duration;
 
-use anyhow::Context;
-use oncewire::Node;
+use socket2::Socket;
 
+use super::acceptor::send_all;
 use super::exposition::Samples;
 use super::metrics;
-use super::report::Report;
-
-pub fn serve_metrics(address: &str, node: Node) -> anyhow::Result<SocketAddr> {
-    let listener =
-        TcpListener::bind(address).with_context(|| format!("cannot serve metrics on {address}"))?;
-    let bound = listener.local_addr()?;
-    let serve = move || {
-        let mut last_scrape = Samples::default();
-        for caller in listener.incoming() {
-            if caller.and_then(|caller| answer(&caller, &node, &mut last_scrape)).is_err() {
-                thread::sleep(Duration::from_millis(10));
-            }
-        }
-    };
-    thread::Builder::new().name("oncewire-metrics".into()).spawn(serve)?;
-    Ok(bound)
-}
+use super::report::{Extension, Report};
+use crate::node::handle::Node;
 
 /// Only the start of the request is looked at, and a caller that dawdles is dropped.
-fn answer(mut caller: &TcpStream, node: &Node, last_scrape: &mut Samples) -> io::Result<()> {
+pub(super) fn answer(
+    mut caller: &Socket,
+    node: &Node,
+    extension: &dyn Extension,
+    last_scrape: &mut Samples,
+) -> io::Result<()> {
     let mut request = [0; 8192];
     caller.set_read_timeout(Some(Duration::from_millis(500)))?;
     caller.set_write_timeout(Some(Duration::from_secs(1)))?;
@@ -38,11 +27,12 @@ fn answer(mut caller: &TcpStream, node: &Node, last_scrape: &mut Samples) -> io:
     let (method, path) = (words.next().unwrap_or_default(), words.next().unwrap_or_default());
     let (status, body) = match (method, path) {
         (b"GET" | b"HEAD", b"/metrics") => {
-            let earlier = std::mem::replace(last_scrape, metrics::collect(&[Report::of(node)]));
+            let earlier =
+                std::mem::replace(last_scrape, metrics::collect(&[Report::of(node, extension)]));
             last_scrape.keep(earlier);
             ("200 OK", last_scrape.to_string())
         }
-        (b"GET" | b"HEAD", b"/healthz") => match &Report::of(node).problems[..] {
+        (b"GET" | b"HEAD", b"/healthz") => match &Report::of(node, extension).problems[..] {
             [] => ("200 OK", "ok\n".into()),
             problems => {
                 let lines = problems.iter().map(|line| line.replace(char::is_control, " ") + "\n");
@@ -59,7 +49,7 @@ fn answer(mut caller: &TcpStream, node: &Node, last_scrape: &mut Samples) -> io:
         body.len()
     );
     let body = if method == b"HEAD" { "" } else { &body };
-    caller.write_all(format!("HTTP/1.1 {status}\r\n{head}\r\n\r\n{body}").as_bytes())?;
+    send_all(caller, format!("HTTP/1.1 {status}\r\n{head}\r\n\r\n{body}").as_bytes())?;
     // Closing with some of the request unread would reset the connection, and could cut the answer short.
     caller.shutdown(Shutdown::Write).and_then(|()| caller.read(&mut request)).map(drop)
 }

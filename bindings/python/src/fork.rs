@@ -1,0 +1,91 @@
+//! Makes any use after `fork` an error, where it would otherwise hang or spoil the parent's ring.
+//!
+//! A child has copies of its parent's objects, and none of its threads. The locks that those held stay locked
+//! and their queues stay half changed, including the process-wide ones of parking_lot. So if any such thread
+//! ran, the child cannot start a node of its own either.
+
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+
+use pyo3::prelude::*;
+
+use crate::errors::raise;
+
+/// How many forks lie between the process that imported the package and this one.
+static FORKS: AtomicU64 = AtomicU64::new(0);
+static ACTIVITIES: AtomicU64 = AtomicU64::new(0);
+static WAS_FORKED_WHILE_ACTIVE: AtomicBool = AtomicBool::new(false);
+
+/// Must be called in the child of each fork.
+#[pyfunction]
+pub fn note_fork() {
+    FORKS.fetch_add(1, Ordering::Relaxed);
+    WAS_FORKED_WHILE_ACTIVE.store(ACTIVITIES.load(Ordering::Relaxed) > 0, Ordering::Relaxed);
+}
+
+fn error(what: &str) -> PyErr {
+    raise::ForkError::new_err(format!(
+        "{what}: make nodes only after the last fork, or start processes with \
+         multiprocessing.get_context(\"spawn\")"
+    ))
+}
+
+/// Counts a node that runs, or one of its threads.
+pub struct Activity(());
+
+impl Activity {
+    pub fn of_node() -> PyResult<Self> {
+        if WAS_FORKED_WHILE_ACTIVE.load(Ordering::Relaxed) {
+            return Err(error("this process was forked while a node ran, so it cannot run one"));
+        }
+        Ok(Self::new())
+    }
+
+    /// Counts the calling thread until it ends.
+    pub fn count_this_thread() {
+        thread_local!(static THREAD: Activity = Activity::new());
+        THREAD.with(|_| ());
+    }
+
+    fn new() -> Self {
+        ACTIVITIES.fetch_add(1, Ordering::Relaxed);
+        Self(())
+    }
+}
+
+impl Drop for Activity {
+    fn drop(&mut self) {
+        ACTIVITIES.fetch_sub(1, Ordering::Relaxed);
+    }
+}
+
+/// A value that only the process which made it may use, or drop.
+pub struct Local<T> {
+    /// Absent only while this is dropped.
+    value: Option<T>,
+    forks: u64,
+}
+
+impl<T> Local<T> {
+    pub fn new(value: T) -> Self {
+        Self { value: Some(value), forks: FORKS.load(Ordering::Relaxed) }
+    }
+
+    pub fn is_inherited(&self) -> bool {
+        self.forks != FORKS.load(Ordering::Relaxed)
+    }
+
+    pub fn get(&self) -> PyResult<&T> {
+        let value = self.value.as_ref().filter(|_| !self.is_inherited());
+        value.ok_or_else(|| {
+            error("this belongs to the parent process, and does not work after a fork")
+        })
+    }
+}
+
+impl<T> Drop for Local<T> {
+    fn drop(&mut self) {
+        if self.is_inherited() {
+            std::mem::forget(self.value.take());
+        }
+    }
+}
