@@ -59,7 +59,7 @@ pub use wire::{
 
 /// Typed ops: values that are encoded as they are appended, and decoded in the handler.
 pub mod codec {
-    #[cfg(feature = "serde")]
+    #[cfg(feature = "json")]
     pub use crate::wire::Json;
     pub use crate::wire::{Codec, InPlace};
 }
@@ -87,6 +87,10 @@ struct Readme;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/getting-started.md")]
 struct GettingStarted;
+
+#[cfg(all(doctest, feature = "admin", feature = "tokio"))]
+#[doc = include_str!("../docs/embedding.md")]
+struct Embedding;
 
 #[cfg(doctest)]
 #[doc = include_str!("../docs/topologies.md")]

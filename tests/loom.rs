@@ -1,4 +1,4 @@
-//! Every interleaving of the two lock-free hand-overs, on the very source that ships.
+//! Every interleaving of the lock-free hand-overs, with every value that weak ordering lets a load see, on the very source that ships.
 
 #![allow(dead_code)]
 
@@ -6,8 +6,12 @@
 mod doorbell;
 #[path = "../src/log/map.rs"]
 mod map;
+#[path = "../src/base/notifier.rs"]
+mod notifier;
+#[path = "../src/transport/shm/pipes.rs"]
+mod pipes;
 
-/// Where those two look for their primitives.
+/// Where those look for their primitives.
 mod base {
     pub(crate) use crate::sync;
 }
@@ -15,6 +19,45 @@ mod base {
 mod sys {
     pub mod memory {
         pub fn prefer_huge_pages(_: &memmap2::MmapRaw) {}
+    }
+}
+
+mod proto {
+    #[derive(PartialEq)]
+    pub enum Side {
+        Dialled,
+        Accepted,
+    }
+}
+
+/// Stands in for shared memory. One cell is touched in place of all the bytes of both rings.
+mod memory {
+    use loom::cell::UnsafeCell;
+
+    use crate::pipes::{MEMORY_LEN, WORD_GAP};
+    use crate::sync::{Arc, AtomicU64};
+
+    #[derive(Clone)]
+    pub struct SharedMemory(Arc<([[AtomicU64; 4]; 2], UnsafeCell<()>)>);
+
+    impl SharedMemory {
+        pub fn new() -> Self {
+            Self(Arc::new((Default::default(), UnsafeCell::new(()))))
+        }
+
+        pub fn word(&self, offset: usize) -> &AtomicU64 {
+            &self.0.0[offset / (MEMORY_LEN / 2)][offset % (MEMORY_LEN / 2) / WORD_GAP]
+        }
+
+        pub fn read(&self, _offset: usize, _buf: &mut [u8]) {
+            self.0.1.with(|_| ());
+        }
+
+        pub fn write(&mut self, _offset: usize, bytes: &[u8]) {
+            if !bytes.is_empty() {
+                self.0.1.with_mut(|_| ());
+            }
+        }
     }
 }
 
@@ -46,12 +89,16 @@ mod sync {
     }
 }
 
+use std::io::IoSlice;
+
 use loom::cell::UnsafeCell;
 use loom::sync::{Condvar, Mutex};
 use loom::thread;
 
 use crate::doorbell::{Doorbell, FrequentRinger};
 use crate::map::{Map, Mapping};
+use crate::notifier::Notifier;
+use crate::pipes::{CAPACITY, Pipes};
 use crate::sync::{Arc, AtomicU64, Ordering};
 
 /// A wake-up that is kept until it is slept on, as an eventfd's is.
@@ -61,10 +108,12 @@ struct Alarm(Mutex<bool>, Condvar);
 impl Alarm {
     fn bell(alarm: &Arc<Self>) -> Arc<Doorbell> {
         let alarm = alarm.clone();
-        Arc::new(Doorbell::new(move || {
-            *alarm.0.lock().unwrap() = true;
-            alarm.1.notify_one();
-        }))
+        Arc::new(Doorbell::new(move || alarm.set()))
+    }
+
+    fn set(&self) {
+        *self.0.lock().unwrap() = true;
+        self.1.notify_one();
     }
 
     fn sleep(&self) {
@@ -149,5 +198,101 @@ fn a_reader_sees_published_bytes_and_never_races_with_their_reuse() {
             writer.publish(1);
         }
         reader.join().unwrap();
+    });
+}
+
+#[test]
+fn a_reader_never_races_with_a_writer_that_rewinds_and_writes_again() {
+    loom::model(|| {
+        let (mut writer, map) = Mapping::anonymous(2).unwrap().share(0..0);
+        let cell = Arc::new(UnsafeCell::new(()));
+        cell.with_mut(|_| writer.spare(1)[0] = 10);
+        writer.publish(1);
+        let shadow = cell.clone();
+        let reader = thread::spawn(move || {
+            if let Some(lease) = Map::lease(&map, 0..1) {
+                shadow.with(|_| assert!(lease[0] >= 10));
+            }
+        });
+        if writer.rewind(0) {
+            cell.with_mut(|_| writer.spare(1)[0] = 11);
+            writer.publish(1);
+        }
+        reader.join().unwrap();
+    });
+}
+
+#[test]
+fn a_notifier_wakes_its_party_again_for_work_that_it_may_not_have_seen() {
+    struct AlarmWaker(Alarm);
+
+    impl std::task::Wake for AlarmWaker {
+        fn wake(self: std::sync::Arc<Self>) {
+            self.0.set();
+        }
+    }
+
+    loom::model(|| {
+        let (notifier, work) = (Notifier::new(), Arc::new(AtomicU64::new(0)));
+        let alarm = std::sync::Arc::new(AlarmWaker(Alarm::default()));
+        notifier.attach(alarm.clone().into());
+        let (notified, done) = (notifier.clone(), work.clone());
+        let worker = thread::spawn(move || {
+            for count in 1..=2 {
+                done.store(count, Ordering::Relaxed);
+                notified.notify();
+            }
+        });
+        loop {
+            notifier.clear();
+            if work.load(Ordering::Relaxed) == 2 {
+                break;
+            }
+            alarm.0.sleep();
+        }
+        worker.join().unwrap();
+    });
+}
+
+/// The writer fills the ring and then needs room, so each end has to wake the other.
+#[test]
+fn the_ends_of_a_shared_memory_link_lose_no_wake_up_and_never_race() {
+    let mut model = loom::model::Builder::new();
+    model.preemption_bound = Some(3);
+    model.check(|| {
+        let memory = memory::SharedMemory::new();
+        let mut writer = Pipes::new(memory.clone(), proto::Side::Dialled);
+        let mut reader = Pipes::new(memory, proto::Side::Accepted);
+        let alarms = Arc::new([Alarm::default(), Alarm::default()]);
+        let theirs = alarms.clone();
+        let reading = thread::spawn(move || {
+            let (mut buffer, mut left) = (vec![0; CAPACITY], CAPACITY + 1);
+            while left > 0 {
+                let mut len = reader.read(&mut buffer).unwrap();
+                if len == 0 {
+                    reader.await_input();
+                    len = reader.read(&mut buffer).unwrap();
+                }
+                match len {
+                    0 => theirs[0].sleep(),
+                    _ if reader.take_sleeping_writer() => theirs[1].set(),
+                    _ => {}
+                }
+                left -= len;
+            }
+        });
+        for bytes in [vec![0; CAPACITY], vec![0]] {
+            while writer.write(&[IoSlice::new(&bytes)]).unwrap() == 0 {
+                writer.await_room();
+                if writer.write(&[IoSlice::new(&bytes)]).unwrap() > 0 {
+                    break;
+                }
+                alarms[1].sleep();
+            }
+            if writer.take_sleeping_reader() {
+                alarms[0].set();
+            }
+        }
+        reading.join().unwrap();
     });
 }

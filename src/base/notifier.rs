@@ -1,8 +1,9 @@
 //! Tells one party that it has work, once, however often the work is announced.
 
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::task::{Wake, Waker};
+
+use crate::base::sync::{AtomicBool, Ordering};
 
 /// It starts out pending, so nothing is missed before a waker has been attached.
 pub(crate) struct Notifier {

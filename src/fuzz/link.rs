@@ -88,7 +88,7 @@ impl Harness {
         let rng = fastrand::Rng::with_seed(1);
         let context = Context::new(
             Doorbell::new(|| ()),
-            Arc::new(Threads::new()),
+            Arc::new(Threads::new(Default::default())),
             Arc::new(FileSystem),
             Preset::Standard,
             rng,

@@ -169,7 +169,7 @@ impl NodeBuilder {
     }
 
     /// Lets the `oncewire` command watch and steer the node, as it does its own: with `status`, `skip`,
-    /// `resolve`, `forget` and `retire`. Only this user and root can, on this host.
+    /// `resolve`, `forget` and `retire`. Only this user and root can, on this host. It needs the feature `admin`.
     ///
     /// Given `HOST:PORT`, the node also serves `/metrics` for Prometheus there, and `/healthz`. Those have
     /// no TLS, so beyond this host they need [`plaintext`](Self::plaintext).

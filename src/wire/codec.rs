@@ -67,12 +67,12 @@ where
     }
 }
 
-/// A serde type as JSON, which other languages and `oncewire recv` can read too. It needs the feature `serde`.
-#[cfg(feature = "serde")]
+/// A serde type as JSON, which other languages and `oncewire recv` can read too. It needs the feature `json`.
+#[cfg(feature = "json")]
 #[derive(Debug)]
 pub struct Json<T>(PhantomData<T>);
 
-#[cfg(feature = "serde")]
+#[cfg(feature = "json")]
 impl<T: serde::Serialize + serde::de::DeserializeOwned> Codec for Json<T> {
     type Value = T;
     type Decoded<'a> = T;

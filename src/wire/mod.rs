@@ -29,7 +29,7 @@ pub(crate) mod tests;
 
 pub use clock::Dependencies;
 pub(crate) use clock::{Clock, MAX_CLOCK};
-#[cfg(feature = "serde")]
+#[cfg(feature = "json")]
 pub use codec::Json;
 pub use codec::{Codec, InPlace};
 pub use draft::Draft;

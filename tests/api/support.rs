@@ -212,3 +212,18 @@ impl Sink for Counter {
         Ok(())
     }
 }
+
+/// Sees that a future, which could go to any thread, is not ready until `cause` has run, and then wakes.
+#[track_caller]
+pub fn finish_after<T>(future: impl Future<Output = T> + Send, cause: impl FnOnce()) -> T {
+    let mut future = std::pin::pin!(future);
+    let (mut cause, mut has_waited) = (Some(cause), false);
+    let outcome = futures_lite::future::block_on(std::future::poll_fn(|context| {
+        let polled = future.as_mut().poll(context);
+        has_waited |= polled.is_pending();
+        cause.take().into_iter().for_each(|cause| cause());
+        polled
+    }));
+    assert!(has_waited, "the future was ready too soon");
+    outcome
+}

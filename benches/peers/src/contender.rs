@@ -43,6 +43,9 @@ pub enum Contender {
     NatsCore,
     RedisList,
     RabbitmqTransient,
+    OncewirePython,
+    Pyzmq,
+    Pika,
     OncewireShm,
     OncewireShmEach,
     AeronIpc,
@@ -97,6 +100,9 @@ impl Contender {
             Self::NatsCore => (Peer::Nats, Memory, "NATS core"),
             Self::RedisList => (Peer::Redis, Memory, "Redis list"),
             Self::RabbitmqTransient => (Peer::Rabbitmq, Memory, "RabbitMQ transient"),
+            Self::OncewirePython => (Peer::Oncewire, Memory, "oncewire, from Python"),
+            Self::Pyzmq => (Peer::Zeromq, Memory, "pyzmq"),
+            Self::Pika => (Peer::Rabbitmq, Memory, "pika, RabbitMQ transient"),
             Self::OncewireShm => (Peer::Oncewire, SharedMemory, "oncewire, shm:"),
             Self::OncewireShmEach => (Peer::Oncewire, SharedMemory, "oncewire, shm:, append_each"),
             Self::AeronIpc => (Peer::Aeron, SharedMemory, "aeron:ipc"),
@@ -129,6 +135,7 @@ impl Contender {
     pub fn takes(self, case: Case) -> bool {
         match (self, case) {
             (Self::Disk, _) => case == Case::one_to_one(SIZES[1]),
+            _ if self.is_python() => [SIZES[0], SIZES[1]].map(Case::one_to_one).contains(&case),
             (Self::OncewireThread, _) => SIZES.map(Case::one_to_one).contains(&case),
             (Self::OncewireEach | Self::OncewireGroups | Self::OncewireShmEach, _) => {
                 case == Case::one_to_one(SIZES[0])
@@ -154,6 +161,10 @@ impl Contender {
             (_, Case::Jobs) => self.peer() != Peer::Oncewire && self.durability().is_on_disk(),
             _ => true,
         }
+    }
+
+    pub fn is_python(self) -> bool {
+        matches!(self, Self::OncewirePython | Self::Pyzmq | Self::Pika)
     }
 
     /// Whether its processes talk straight to each other over a network, with nothing on the disk.

@@ -58,6 +58,9 @@ struct Args {
     /// Link the processes by veth with an MTU of 1,500, as root. It leaves out brokers, disks and shared memory
     #[arg(long)]
     veth: bool,
+    /// Compare oncewire's Python package instead, with pyzmq and pika
+    #[arg(long, conflicts_with_all = ["veth", "sets", "ring_mib"])]
+    python: bool,
     /// Where the results go. Queues and rings are kept below it, so it should be on the disk to be measured
     #[arg(long, value_name = "DIR", default_value = "peers-results")]
     out: PathBuf,
@@ -89,6 +92,7 @@ impl Args {
     fn chooses(&self, contender: Contender) -> bool {
         let peer = contender.peer();
         match &self.only[..] {
+            _ if self.python != contender.is_python() => false,
             _ if self.veth && !contender.is_direct() => false,
             [] => self.peers.is_empty() || self.peers.contains(&peer) || peer <= Peer::Oncewire,
             only => only.contains(&contender),
@@ -99,7 +103,8 @@ impl Args {
         let variables = std::env::vars_os()
             .map(|(name, value)| format!("{}={}", name.display(), value.display()));
         let ring = self.ring_mib.map(|mib| format!("--ring-mib {mib}"));
-        let flags = ring.into_iter().chain(self.veth.then(|| "--veth".into()));
+        let switches = [self.veth.then(|| "--veth".into()), self.python.then(|| "--python".into())];
+        let flags = ring.into_iter().chain(switches.into_iter().flatten());
         variables.filter(|variable| variable.starts_with("AERON_")).chain(flags).collect()
     }
 

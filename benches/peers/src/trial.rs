@@ -95,6 +95,7 @@ impl Trial {
             (Seat { trial: self.clone(), role, number }, std::env::current_exe()?);
         let mut command = match self.hosts {
             Some(hosts) => hosts.command(seat.host(seat.is_listener()), &program),
+            None if self.contender.is_python() => clients::python::command(&seat),
             None => Command::new(program),
         };
         command.args(["--seat", &serde_json::to_string(&seat)?]).envs(clients::environment(self));

@@ -177,7 +177,9 @@ pub extern "C" fn oncewire_producer_wait(
             ONCEWIRE_UNTIL_COMMITTED => Until::Committed,
             ONCEWIRE_UNTIL_DURABLE => Until::Durable,
             _ => {
-                return Err(Failure::invalid("`until` must be one of the ONCEWIRE_UNTIL constants"));
+                return Err(Failure::invalid(
+                    "`until` must be one of the ONCEWIRE_UNTIL constants",
+                ));
             }
         };
         Ok(required(producer, "producer")?.get()?.wait(Seq(seq), until, timeout(timeout_ms))?)

@@ -52,7 +52,7 @@ fn a_consumer_on_the_holders_own_node_is_served_with_nothing_on_any_link() {
     let (mut writer, consumer) = (serve(&mut pair), pair.holder.consume(FakeConsumer::fresh()));
     pair.settle();
     append(&mut writer, 10);
-    assert_eq!(pair.holder.step(Duration::ZERO, &[]), []);
+    assert!(pair.holder.step(Duration::ZERO, &[]).is_empty());
     assert_eq!(consumer.received(), 1);
 }
 

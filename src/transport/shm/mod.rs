@@ -5,6 +5,8 @@
 
 mod memory;
 mod pipes;
+#[cfg(test)]
+mod tests;
 
 use std::io::{self, ErrorKind, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
@@ -168,29 +170,5 @@ impl Socket for SharedMemorySocket {
 
     fn user(&self) -> Option<Uid> {
         self.socket.user()
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::sync::Arc;
-
-    use socket2::{Domain, Type};
-
-    use super::*;
-
-    #[test]
-    fn the_first_bytes_wake_an_end_that_has_written_and_never_read() {
-        let registry = Arc::new(mio::Poll::new().unwrap().registry().try_clone().unwrap());
-        let (near, far) = socket2::Socket::pair(Domain::UNIX, Type::SEQPACKET, None).unwrap();
-        let [near, far] = [near, far].map(|socket| Stream::unix(socket, registry.clone()).unwrap());
-        let mut ends =
-            [SharedMemorySocket::dialled(near).unwrap(), SharedMemorySocket::accepted(far)];
-        for end in &mut ends {
-            end.write(&[IoSlice::new(b"hello")]).unwrap();
-        }
-        for end in &mut ends {
-            assert_eq!(end.socket.read(&mut [0; 8]).unwrap(), 1, "there is no wake-up");
-        }
     }
 }

@@ -6,15 +6,15 @@
 
 use std::io::{self, IoSlice};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicU64, fence};
 
 use super::memory::SharedMemory;
+use crate::base::sync::{AtomicU64, fence};
 use crate::proto::Side;
 
 /// A ring of this size stays in the processor's caches.
-const CAPACITY: usize = 512 << 10;
+pub(super) const CAPACITY: usize = 512 << 10;
 /// Each word has cache lines of its own, so that the two ends do not fight over one.
-const WORD_GAP: usize = 128;
+pub(super) const WORD_GAP: usize = 128;
 const BYTES_AT: usize = 4096;
 const RING_LEN: usize = BYTES_AT + CAPACITY;
 pub(super) const MEMORY_LEN: usize = 2 * RING_LEN;
@@ -149,60 +149,4 @@ impl Pipes {
 fn take_flag(flag: &AtomicU64) -> bool {
     fence(SeqCst);
     flag.load(Relaxed) != 0 && flag.swap(0, Relaxed) != 0
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn pair() -> [Pipes; 2] {
-        let (memory, descriptor) = SharedMemory::create(MEMORY_LEN).unwrap();
-        let theirs = SharedMemory::open(descriptor, MEMORY_LEN).unwrap();
-        [Pipes::new(memory, Side::Dialled), Pipes::new(theirs, Side::Accepted)]
-    }
-
-    #[test]
-    fn bytes_come_out_as_they_went_in_over_many_laps() {
-        let (mut rng, [mut near, mut far]) = (fastrand::Rng::with_seed(1), pair());
-        let mut sent = vec![0; 10 * CAPACITY];
-        rng.fill(&mut sent);
-        let (mut received, mut written, mut read) = (vec![0; sent.len()], 0, 0);
-        while read < sent.len() {
-            let bytes = &sent[written..sent.len().min(written + rng.usize(..CAPACITY))];
-            let (first, second) = bytes.split_at(rng.usize(..=bytes.len()));
-            written += near.write(&[IoSlice::new(first), IoSlice::new(second)]).unwrap();
-            assert!(written - read <= CAPACITY && !near.has_input());
-            let end = sent.len().min(read + rng.usize(..CAPACITY / 2));
-            read += far.read(&mut received[read..end]).unwrap();
-        }
-        assert!(received == sent);
-    }
-
-    #[test]
-    fn counters_that_a_peer_has_spoilt_are_an_error_and_never_a_panic() {
-        let (mut rng, mut buf, mut errors) = (fastrand::Rng::with_seed(2), vec![0; CAPACITY], 0);
-        let [mut near, far] = pair();
-        for _ in 0..2000 {
-            let (ring, word, base) = match rng.bool() {
-                true => (far.outgoing, Word::Written, near.read),
-                false => (far.incoming, Word::Read, near.written),
-            };
-            let shift = rng.i64(..) >> rng.u32(..64);
-            far.word(ring, word).store(base.wrapping_add_signed(shift), Relaxed);
-            let len = rng.usize(..CAPACITY / 8);
-            errors += usize::from(near.read(&mut buf[..len]).is_err());
-            errors += usize::from(near.write(&[IoSlice::new(&buf[..len])]).is_err());
-        }
-        assert!(errors > 1000);
-    }
-
-    #[test]
-    fn memory_that_could_shrink_or_is_too_short_is_refused() {
-        let unsealed = tempfile::tempfile().unwrap();
-        unsealed.set_len(MEMORY_LEN as u64).unwrap();
-        let (_, short) = SharedMemory::create(MEMORY_LEN / 2).unwrap();
-        for descriptor in [unsealed.into(), short] {
-            assert!(SharedMemory::open(descriptor, MEMORY_LEN).is_err());
-        }
-    }
 }

@@ -369,3 +369,33 @@ fn a_set_of_one_releases_by_itself() {
     }
     assert_eq!(leader.confirm(LONG).unwrap(), Seq(100));
 }
+
+#[test]
+fn a_set_is_led_filled_and_handed_over_by_futures() {
+    use futures_lite::future::{block_on, poll_once};
+
+    let trio = Trio::start(64 * KIB);
+    let (first, mut leader) = trio.leader();
+    let (second, store) = ((first + 1) % 3, Store::default());
+    assert!(trio.replica(second).try_lead().unwrap().is_none());
+    assert!(block_on(poll_once(trio.replica(second).lead_async())).is_none());
+    let stored = (1..).take_while(|&seq| leader.try_append(&payload(seq)).is_ok()).count() as u64;
+    let client = trio.client("office");
+    let consumer = client.consumer("c").run(store.clone()).unwrap();
+    block_on(async {
+        for seq in stored + 1..=5000 {
+            leader.append_async(&payload(seq)).await.unwrap();
+        }
+        leader.wait_async(Seq(5000), Until::Released).await.unwrap();
+        assert_eq!(leader.confirm_async().await.unwrap(), Seq(5000));
+    });
+    assert!(leader.try_wait(Seq(5000), Until::Released).unwrap());
+
+    let hand_over = trio.replica(first).hand_over_async(Some(trio.nodes[second].name()));
+    let mut successor =
+        finish_after(trio.replica(second).lead_async(), || block_on(hand_over).unwrap()).unwrap();
+    assert!(matches!(block_on(leader.append_async("late")), Err(AppendError::NotLeader(_))));
+    let last = block_on(successor.append_group_async(&[Draft::new(&payload(5001))])).unwrap();
+    block_on(consumer.wait_async("p", last)).unwrap();
+    store.assert_holds("p", 5001);
+}

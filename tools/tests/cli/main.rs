@@ -5,6 +5,7 @@ mod certificates;
 mod check;
 mod damage;
 mod databases;
+mod embedded;
 mod follow;
 mod groups;
 mod health;

@@ -10,6 +10,7 @@ mod jobs;
 #[cfg(feature = "nats")]
 mod nats;
 mod oncewire;
+pub mod python;
 #[cfg(feature = "rabbitmq")]
 pub mod rabbitmq;
 #[cfg(feature = "rabbitmq")]

@@ -36,6 +36,8 @@ const TARGETS: &[Target] = &[
     (SMALL, &[OncewireEach], AERONS, AtLeast(1.2)),
     (SMALL, &[OncewireShmEach], &[AeronIpc], AtLeast(1.0)),
     (SMALL, SINGLY, &[Zeromq], AtLeast(8.0)),
+    (SMALL, &[OncewirePython], &[Pyzmq], AtLeast(1.0)),
+    (SMALL, &[OncewirePython], &[Pika], AtLeast(10.0)),
     (SMALL, &[OncewireGroups], &[Tcp], AtLeast(0.95)),
     (MEDIUM, SINGLY, &[Tcp], AtLeast(0.95)),
     (LARGE, SINGLY, &[Tcp], AtLeast(0.95)),
