@@ -25,4 +25,4 @@ install: build
 
 # It needs cbindgen.
 header:
-	cbindgen --quiet --output include/oncewire.h src/lib.rs
+	cbindgen --quiet --config cbindgen.toml --output include/oncewire.h src/lib.rs
