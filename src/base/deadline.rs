@@ -3,8 +3,10 @@
 use std::cell::Cell;
 use std::marker::PhantomData;
 use std::mem::discriminant;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
+use event_listener::EventListener;
 use parking_lot::{Condvar, MutexGuard};
 
 use super::time::earlier;
@@ -43,17 +45,27 @@ impl Drop for NoBlocking {
     }
 }
 
-/// Wakes the threads and the tasks that wait for something to change.
+/// Wakes the threads and the tasks that wait for something to change. A lock must guard what they look at.
 #[derive(Default)]
 pub(crate) struct Changed {
     pub threads: Condvar,
-    pub tasks: event_listener::Event,
+    tasks: event_listener::Event,
+    /// Notifying `tasks` takes a lock even if none waits. The waiters' own lock orders this flag.
+    has_had_tasks: AtomicBool,
 }
 
 impl Changed {
     pub fn notify_all(&self) {
         self.threads.notify_all();
-        self.tasks.notify(usize::MAX);
+        if self.has_had_tasks.load(Ordering::Relaxed) {
+            self.tasks.notify(usize::MAX);
+        }
+    }
+
+    /// Ends at the next change. Look once more after this call, so that no change is missed.
+    pub fn listen(&self) -> EventListener {
+        self.has_had_tasks.store(true, Ordering::Relaxed);
+        self.tasks.listen()
     }
 
     /// Makes a future of a blocking call: `attempt` makes the call with no time to wait, and is repeated
@@ -67,9 +79,8 @@ impl Changed {
             if let Some(found) = unless_timed_out(attempt())? {
                 return Ok(found);
             }
-            // There is one more attempt after listening, so that no change is missed.
             match change.take() {
-                None => change = Some(self.tasks.listen()),
+                None => change = Some(self.listen()),
                 Some(change) => change.await,
             }
         }

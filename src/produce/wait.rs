@@ -99,7 +99,7 @@ pub(crate) async fn until_room<T>(
     const RECHECK: Duration = Duration::from_millis(10);
     let mut outcome = append();
     while matches!(outcome, Err(AppendError::Full)) {
-        let changed = log.changed().tasks.listen();
+        let changed = log.changed().listen();
         outcome = append();
         if matches!(outcome, Err(AppendError::Full)) {
             changed.or(context.sleep(RECHECK)).await;

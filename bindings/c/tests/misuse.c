@@ -108,7 +108,8 @@ static void a_producer_outlasts_mistakes_and_its_node(void) {
 }
 
 static void a_failed_commit_is_told_of_and_tried_again(void) {
-    record log = {NULL, 1, 0, ""};
+    // The first failures only find the op that is to blame.
+    record log = {NULL, 4, 0, ""};
     oncewire_sink sink = {&log, commit, load_rubbish, NULL, release, false};
     oncewire_node *node = spawn();
     oncewire_producer *producer = NULL;
@@ -121,13 +122,13 @@ static void a_failed_commit_is_told_of_and_tried_again(void) {
     OK(oncewire_consumer_run(node, "c", NULL, &sink, &consumer));
     OK(oncewire_producer_open(node, "p", NULL, RING_SIZE, NULL, &producer));
     OK(oncewire_append_keyed(producer, "k", 1, "tea", 3, 0, NULL));
+    while (strstr(event, "commit callback returned 7") == NULL) {
+        OK(oncewire_node_next_event(node, PATIENCE_MS, event, sizeof event));
+    }
     OK(oncewire_claim(producer, 4, 0, &room));
     oncewire_discard(producer);
     OK(oncewire_append(producer, NULL, 0, 0, NULL));
     OK(oncewire_consumer_wait(consumer, "p", 2, PATIENCE_MS));
-    while (strstr(event, "commit callback returned 7") == NULL) {
-        OK(oncewire_node_next_event(node, PATIENCE_MS, event, sizeof event));
-    }
     OK(oncewire_consumer_close(consumer));
     HOLDS(log.releases == 2 && strcmp(log.seen, "p 1 k tea;p 2 - ;") == 0);
     OK(oncewire_claim(producer, 4, 0, &room));
