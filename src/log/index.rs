@@ -9,8 +9,6 @@ use super::marks::{Mark, Marks};
 use crate::wire::Position;
 use crate::wire::record::{HEADER_LEN, Kind, Record, Records};
 
-/// No page is smaller.
-
 /// Consecutive records that lie together in the mapping: the body of a batch.
 pub(crate) struct Span {
     pub records: Lease,

@@ -44,7 +44,8 @@ pub(super) struct Owner {
     context: Arc<Context>,
     /// The loop's thread, unless the node has a driver.
     pub thread: Option<JoinHandle<()>>,
-    /// What answers operators.
+    /// What answers operators, until it is dropped.
+    #[cfg_attr(not(feature = "admin"), expect(dead_code))]
     pub servers: Vec<Box<dyn Send + Sync>>,
     pub metrics_address: Option<SocketAddr>,
 }

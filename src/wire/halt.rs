@@ -8,6 +8,7 @@ use super::{Name, Position, Seq, fields, tagged};
 ///
 /// Its other producers are not affected. The message names the way out.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub struct Halt {
     producer: Name,
     cause: Box<Cause>,
@@ -17,6 +18,11 @@ fields!(Halt { producer, cause });
 
 /// The reason for a [`Halt`].
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[cfg_attr(
+    feature = "serde",
+    derive(serde::Serialize, serde::Deserialize),
+    serde(rename_all = "snake_case")
+)]
 #[non_exhaustive]
 pub enum Cause {
     /// The holder no longer has ops that the consumer needs.

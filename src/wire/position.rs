@@ -8,6 +8,7 @@ use super::fields;
 ///
 /// `Seq(0)` stands before the first op.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[expect(clippy::exhaustive_structs, reason = "the formats fix its fields")]
 pub struct Seq(pub u64);
 fields!(Seq { 0 });
@@ -28,6 +29,7 @@ impl fmt::Display for Seq {
 
 /// One opening of a producer's store. Epochs are ordered by term, then by ordinal.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[expect(clippy::exhaustive_structs, reason = "the formats fix its fields")]
 pub struct Epoch {
     /// Carried over from one opening to the next, and raised by a promotion.
@@ -57,6 +59,7 @@ impl fmt::Display for Epoch {
 
 /// How far something has got in one producer. Positions are ordered by epoch, then by seq.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[expect(clippy::exhaustive_structs, reason = "the formats fix its fields")]
 pub struct Position {
     /// The last epoch entered.

@@ -17,13 +17,18 @@ pub struct Stall {
     pub cause: StallCause,
     /// The particulars and the way out, for people.
     pub detail: String,
-    /// The particulars for a program that acts on them. They are not serialised.
-    #[cfg_attr(feature = "serde", serde(skip))]
+    /// The particulars for a program that acts on them.
+    #[cfg_attr(feature = "serde", serde(default, skip_serializing_if = "Option::is_none"))]
     pub obstacle: Option<Obstacle>,
 }
 
 /// What an operator would have to clear, for a [`Stall`] to end.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[cfg_attr(
+    feature = "serde",
+    derive(serde::Serialize, serde::Deserialize),
+    serde(rename_all = "snake_case")
+)]
 #[non_exhaustive]
 pub enum Obstacle {
     /// The consumer has halted.

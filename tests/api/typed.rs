@@ -2,7 +2,7 @@
 
 use std::sync::mpsc;
 
-use oncewire::codec::{Codec, InPlace};
+use oncewire::codec::InPlace;
 use oncewire::*;
 use zerocopy::little_endian::U64;
 use zerocopy::{Immutable, IntoBytes, KnownLayout, TryFromBytes, Unaligned};
@@ -42,7 +42,7 @@ fn a_zerocopy_value_is_read_where_it_arrived_and_other_bytes_are_an_error() {
 fn json_goes_there_and_back_and_a_value_with_no_encoding_appends_nothing() {
     use std::collections::BTreeMap;
 
-    use oncewire::codec::Json;
+    use oncewire::codec::{Codec, Json};
 
     type Basket = Json<BTreeMap<String, u32>>;
     let (node, store) = (listener("desk"), Store::default());
