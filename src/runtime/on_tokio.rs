@@ -23,6 +23,7 @@ pub(crate) async fn run_on_tokio(
     // SAFETY: A `BorrowedFd` stays open, and the same, for as long as it lives.
     let descriptor = unsafe { AsyncFd::register_with_interest(descriptor, Interest::READABLE) }?;
     let mut timer = pin!(tokio::time::sleep(Duration::MAX));
+    let mut has_yielded = false;
     let mut turn = |context: &mut Context<'_>| {
         // It ends on `Pending`, so tokio wakes this task at the descriptor's next event.
         let mut is_readable = false;
@@ -31,8 +32,11 @@ pub(crate) async fn run_on_tokio(
             is_readable = true;
         }
         let mut poller = poller.borrow_mut();
-        if is_readable {
-            poller.read_hot_link();
+        // A task that a handler has woken runs before the rest of this turn, so that its answer leaves sooner.
+        has_yielded = is_readable && !has_yielded && poller.step_hot_link();
+        if has_yielded {
+            context.waker().wake_by_ref();
+            return Ok(false);
         }
         poller.poll(Duration::ZERO)?;
         match poller.prepare_task_to_wait(context.waker())? {

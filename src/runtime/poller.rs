@@ -103,10 +103,17 @@ impl Poller {
         }
     }
 
-    /// Tries the link that has had all recent input, which saves a system call if the next has come there.
+    /// Handles any input on the link that has had all recent input, without asking the kernel what else is ready.
+    /// Returns whether there was some.
     #[cfg(feature = "tokio")]
-    pub fn read_hot_link(&mut self) {
-        self.event_loop.read_hot_link(Now::read());
+    pub fn step_hot_link(&mut self) -> bool {
+        let now = Now::read();
+        self.event_loop.state().context.bell().disarm();
+        let has_read = self.event_loop.read_hot_link(now);
+        if has_read {
+            self.event_loop.step(now);
+        }
+        has_read
     }
 
     /// Returns `false` if there is work already.

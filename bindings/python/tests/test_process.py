@@ -87,9 +87,11 @@ print('done')
 
 @pytest.mark.parametrize("command", [[COMMAND], [sys.executable, "-m", "oncewire"]])
 def test_the_command_starts_more_of_itself_and_has_its_exit_statuses(command):
-    load = subprocess.run([*command, "load", "--seconds", "0.2"], capture_output=True, text=True)
+    load = subprocess.run(
+        [*command, "load", "--seconds", "0.2"], check=False, capture_output=True, text=True
+    )
     assert load.returncode == 0, load.stderr
-    wrong = subprocess.run([*command, "lode"], capture_output=True, text=True)
+    wrong = subprocess.run([*command, "lode"], check=False, capture_output=True, text=True)
     assert (wrong.returncode, "Usage: oncewire" in wrong.stderr) == (2, True)
 
 
