@@ -149,7 +149,8 @@ impl Stall {
 
 impl StallCause {
     /// Every cause, so that a metric can have a series for each.
-    pub const ALL: &[Self] = &[
+    #[cfg(feature = "admin")]
+    pub(crate) const ALL: &[Self] = &[
         Self::DeadConsumer,
         Self::DeadLink,
         Self::SlowLink,

@@ -76,8 +76,8 @@ impl Rounds<'_> {
             self.rabbitmq.as_ref().map_or(0, |server| server.port(Contender::RabbitmqTransient)),
         );
         self.signal_rabbitmq(Signal::STOP);
-        let python = self.args.python.then(|| clients::python::version(peer)).transpose()?;
-        Ok(Vec::from_iter(server.into_iter().chain([client?]).chain(python)).join(", "))
+        let client = if self.args.python { clients::python::version(peer) } else { client };
+        Ok(Vec::from_iter(server.into_iter().chain([client?])).join(", "))
     }
 
     fn signal_rabbitmq(&self, signal: Signal) {

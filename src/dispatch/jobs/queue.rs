@@ -201,14 +201,6 @@ impl Queue {
         self.shared.store.lock().tally()
     }
 
-    /// How long the oldest job that is due has waited for a worker, or `None` if no job is due.
-    ///
-    /// # Errors
-    /// If the store fails.
-    pub fn longest_wait(&self) -> Result<Option<Duration>, JobError> {
-        self.shared.store.lock().longest_wait().map_err(JobError::Store)
-    }
-
     /// The queue's progress in each producer, as from [`Consumer::producers`].
     pub fn producers(&self) -> Vec<Followed> {
         self.shared.consumer.lock().as_ref().map_or_else(Vec::new, Consumer::producers)
