@@ -83,6 +83,9 @@ pub(crate) trait Executor: Send + Sync {
     /// Polls the job until it is done.
     fn spawn(&self, placement: Placement, job: BoxedJob) -> io::Result<()>;
 
+    /// Keeps no idle thread from now on. It still takes jobs.
+    fn close(&self) {}
+
     /// For threads whose work is no job.
     fn spawner(&self) -> Spawner {
         Spawner::default()

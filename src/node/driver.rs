@@ -55,10 +55,10 @@ impl Driver {
         self.poller.borrow_mut().poll(timeout)
     }
 
-    /// When to poll at the latest, which is now if there is work. Call it before each wait of your own.
+    /// When to poll at the latest, which is now if there is work or the node has shut down. Call it before each wait of your own.
     ///
     /// From this call until the next poll, any new work makes the descriptor readable, whether it comes
-    /// from a peer or from any thread. So wait for either, and then poll with no timeout. The wait may be
+    /// from a peer or from any thread. So wait for either, and then poll with `Duration::ZERO`. The wait may be
     /// level-triggered or edge-triggered.
     pub fn next_deadline(&mut self) -> Option<Instant> {
         self.poller.borrow_mut().prepare_for_outer_wait()

@@ -328,7 +328,7 @@ impl Producer {
         self.writer.max_body()
     }
 
-    /// Waits until op `seq` has got so far at every consumer for which ops are kept, and there is one.
+    /// Waits until op `seq` has got so far at every consumer for which ops are kept. With none, it waits for the first.
     ///
     /// [`Duration::MAX`] never runs out, and [`Duration::ZERO`] only asks.
     ///

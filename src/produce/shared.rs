@@ -63,7 +63,7 @@ impl SharedProducer {
         until_room(&self.log, &self.context, || self.with(&append)).await
     }
 
-    /// Waits until op `seq` has got so far at every consumer for which ops are kept, and there is one.
+    /// Waits until op `seq` has got so far at every consumer for which ops are kept. With none, it waits for the first.
     ///
     /// # Errors
     /// If the producer stops, or a consumer halts short of `seq`.

@@ -116,11 +116,12 @@ impl Poller {
         has_read
     }
 
-    /// Returns `false` if there is work already.
+    /// Returns `false` if there is work already, or none can ever come.
     fn arm(&mut self) -> bool {
         // The next poll must ask the kernel, which may have events left, or may be what ends the wait.
         self.next_kernel_check = None;
-        if self.event_loop.has_work() || self.events.iter().count() == self.events.capacity() {
+        let has_events_left = self.events.iter().count() == self.events.capacity();
+        if has_events_left || self.event_loop.has_work() || self.has_shut_down() {
             return false;
         }
         self.event_loop.prepare_to_sleep();

@@ -20,7 +20,7 @@ slotmap::new_key_type! {
     struct JobId;
 }
 
-/// Its threads begin as they are needed. Once it has been dropped, they end with its last job.
+/// Its threads begin as they are needed. Once it has been closed or dropped, they end with its last job.
 pub(super) struct Pool(Arc<Shared>);
 
 struct Shared {
@@ -39,7 +39,7 @@ struct State {
     threads: usize,
     /// The threads that are in a job. Each of the others looks at the queue before it sleeps.
     busy: usize,
-    is_dropped: bool,
+    is_closed: bool,
 }
 
 struct Slot {
@@ -73,12 +73,16 @@ impl Pool {
         self.0.wake(id);
         Ok(())
     }
+
+    pub fn close(&self) {
+        self.0.state.lock().is_closed = true;
+        self.0.has_work.notify_all();
+    }
 }
 
 impl Drop for Pool {
     fn drop(&mut self) {
-        self.0.state.lock().is_dropped = true;
-        self.0.has_work.notify_all();
+        self.close();
     }
 }
 
@@ -132,7 +136,7 @@ impl Shared {
             }
             let is_spare = state.jobs.is_empty() || state.threads - state.busy > 1;
             let ends_at = last_worked + IDLE_LIFE;
-            if is_spare && (now >= ends_at || state.is_dropped) {
+            if is_spare && (now >= ends_at || state.is_closed) {
                 state.threads -= 1;
                 // Another thread takes over the timers, or finds that it may end too.
                 self.has_work.notify_one();

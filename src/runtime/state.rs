@@ -57,5 +57,6 @@ impl NodeState {
         self.context.logs().close();
         self.context.events().health().peers.clear();
         self.context.events().close();
+        self.context.executor().close();
     }
 }

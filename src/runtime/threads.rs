@@ -43,6 +43,12 @@ impl Executor for Threads {
         }
     }
 
+    fn close(&self) {
+        [&self.sync, &self.read, &self.snapshot, &self.name_lookup]
+            .into_iter()
+            .for_each(Pool::close);
+    }
+
     fn spawner(&self) -> Spawner {
         self.spawner.clone()
     }

@@ -64,7 +64,9 @@ fn a_driver_in_an_outer_loop_echoes_over_every_kind_of_link_and_ends_with_its_no
             drop(near);
             store
         });
-        OuterLoop::around(driver).run_until(Driver::has_shut_down);
+        let mut outer = OuterLoop::around(driver);
+        outer.run_until(Driver::has_shut_down);
+        assert!(outer.1.next_deadline().is_some_and(|due| due <= Instant::now()));
         pinger.join().unwrap().assert_holds("echoes", 200);
     }
 }

@@ -154,6 +154,7 @@ enum oncewire_status oncewire_driver_next_timeout(const struct oncewire_driver *
 // Sends what has been appended, waits up to the timeout for something to happen, and handles it.
 //
 // Inline sinks are called within it. After a wait of your own, give it a timeout of 0.
+// Once the node has been freed and has shut down, it is ONCEWIRE_CLOSED.
 enum oncewire_status oncewire_driver_poll(const struct oncewire_driver *driver, int64_t timeout_ms);
 
 // Shuts the driver's node down, and frees the driver. It may be NULL.
@@ -197,8 +198,6 @@ enum oncewire_status oncewire_node_spawn(struct oncewire_config *config,
 uint16_t oncewire_node_port(const struct oncewire_node *node);
 
 // Takes the oldest event, such as a link that has failed or a halt, as a line of text that is cut to fit `size`.
-//
-// On a driver's thread, give it no time to wait.
 enum oncewire_status oncewire_node_next_event(const struct oncewire_node *node,
                                               int64_t timeout_ms,
                                               char *line,
@@ -253,7 +252,9 @@ enum oncewire_status oncewire_publish(struct oncewire_producer *producer,
 // Ends the claim, if there is one, and appends nothing.
 void oncewire_discard(struct oncewire_producer *producer);
 
-// Waits until op `seq` has reached an ONCEWIRE_UNTIL stage, at every consumer for which ops are kept, and there is one.
+// Waits until op `seq` has reached an ONCEWIRE_UNTIL stage, at every consumer for which ops are kept.
+//
+// With no such consumer, it waits for the first.
 enum oncewire_status oncewire_producer_wait(struct oncewire_producer *producer,
                                             uint64_t seq,
                                             uint32_t until,

@@ -43,7 +43,7 @@ pub extern "C" fn oncewire_node_build(
         let (node_place, driver_place) = (node_place?, driver_place?);
         let (node, driver) = Config::take(config)?.build()?;
         let (descriptor, thread) = (driver.as_raw_fd(), thread::current().id());
-        *node_place = Some(Box::new(Node(node)));
+        *node_place = Some(Box::new(Node { node, driver_thread: Some(thread) }));
         *driver_place = Some(Box::new(Driver { driver: driver.into(), descriptor, thread }));
         Ok(())
     })
@@ -76,6 +76,7 @@ pub extern "C" fn oncewire_driver_next_timeout(
 /// Sends what has been appended, waits up to the timeout for something to happen, and handles it.
 ///
 /// Inline sinks are called within it. After a wait of your own, give it a timeout of 0.
+/// Once the node has been freed and has shut down, it is ONCEWIRE_CLOSED.
 #[unsafe(no_mangle)]
 pub extern "C" fn oncewire_driver_poll(driver: Option<&Driver>, timeout_ms: i64) -> Status {
     guard(|| {

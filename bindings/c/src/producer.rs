@@ -64,7 +64,7 @@ pub unsafe extern "C" fn oncewire_producer_open(
                 expect = expect.add(1);
             }
         }
-        let producer = Box::leak(Box::new(node.0.producer(name, ring)?)).into();
+        let producer = Box::leak(Box::new(node.node.producer(name, ring)?)).into();
         *place = Some(Box::new(Producer { claim: None, producer }));
         Ok(())
     })
@@ -162,7 +162,9 @@ pub extern "C" fn oncewire_discard(producer: Option<&mut Producer>) {
     }
 }
 
-/// Waits until op `seq` has reached an ONCEWIRE_UNTIL stage, at every consumer for which ops are kept, and there is one.
+/// Waits until op `seq` has reached an ONCEWIRE_UNTIL stage, at every consumer for which ops are kept.
+///
+/// With no such consumer, it waits for the first.
 #[unsafe(no_mangle)]
 pub extern "C" fn oncewire_producer_wait(
     producer: Option<&mut Producer>,

@@ -1,5 +1,6 @@
 // Each mistake gets its code and a message, and leaves the handles working.
 
+#include <poll.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -169,11 +170,43 @@ static void a_driver_keeps_to_its_thread(void) {
     oncewire_config_free(config);
 }
 
+static void no_wait_outlasts_a_driven_node(void) {
+    oncewire_config *config = NULL;
+    oncewire_node *node = NULL;
+    oncewire_driver *driver = NULL;
+    char event[256] = "";
+    OK(oncewire_config_new("desk", &config));
+    OK(oncewire_node_build(config, &node, &driver));
+    oncewire_config_free(config);
+    EXPECT(oncewire_node_next_event(node, ONCEWIRE_FOREVER, event, sizeof event),
+           ONCEWIRE_WOULD_BLOCK, "wait");
+    OK(oncewire_driver_free(driver));
+    EXPECT(oncewire_node_next_event(node, ONCEWIRE_FOREVER, event, sizeof event), ONCEWIRE_CLOSED,
+           "");
+    oncewire_node_free(node);
+
+    OK(oncewire_config_new("desk", &config));
+    OK(oncewire_node_build(config, &node, &driver));
+    oncewire_config_free(config);
+    oncewire_node_free(node);
+    oncewire_status status = ONCEWIRE_OK;
+    while (status == ONCEWIRE_OK) {
+        struct pollfd descriptor = {oncewire_driver_fd(driver), POLLIN, 0};
+        int timeout_ms = 0;
+        OK(oncewire_driver_next_timeout(driver, &timeout_ms));
+        HOLDS(poll(&descriptor, 1, timeout_ms) >= 0);
+        status = oncewire_driver_poll(driver, 0);
+    }
+    EXPECT(status, ONCEWIRE_CLOSED, "");
+    OK(oncewire_driver_free(driver));
+}
+
 int main(void) {
     bad_settings_are_named();
     a_producer_outlasts_mistakes_and_its_node();
     a_failed_commit_is_told_of_and_tried_again();
     a_driver_keeps_to_its_thread();
+    no_wait_outlasts_a_driven_node();
     puts("passed");
     return EXIT_SUCCESS;
 }

@@ -35,7 +35,7 @@ impl Caller {
 
 #[pymethods]
 impl Caller {
-    /// Makes a call, and returns its reply. An `idempotent` one is sent again if its worker is lost.
+    /// Makes a call, and returns its reply within `timeout`, by default 30 s. An `idempotent` one is sent again if its worker is lost.
     #[pyo3(signature = (payload, *, timeout = Seconds::of(30), idempotent = false))]
     fn call(
         &self,
@@ -47,6 +47,7 @@ impl Caller {
         block(py, "a reply", None, self.calling(payload, timeout, idempotent)?)
     }
 
+    /// As `call`, for asyncio.
     #[pyo3(signature = (payload, *, timeout = Seconds::of(30), idempotent = false))]
     fn call_async<'py>(
         &self,
@@ -90,8 +91,7 @@ impl Service {
         let forward = move |request: &calls::Request| {
             let (answer, answered) = mpsc::channel();
             let answer = Local::new(Mutex::new(Some(answer)));
-            let payload = request.payload().into();
-            drop(sender.try_send(Request { payload, deadline: request.deadline(), answer }));
+            drop(sender.try_send(Request { request: request.clone(), answer }));
             Ok(answered.recv().map_err(|_| "the request was dropped without a reply")??)
         };
         let builder = calls::Service::builder(name).threads(concurrency);
@@ -103,9 +103,9 @@ impl Service {
         let offered = self.0.get()?.clone();
         Ok(async move {
             loop {
-                let request = offered.requests.recv().await.map_err(|_| closed("service"))?;
-                if request.deadline > Instant::now() {
-                    return Ok(request);
+                let next = offered.requests.recv().await.map_err(|_| closed("service"))?;
+                if !next.request.is_cancelled() && next.request.deadline() > Instant::now() {
+                    return Ok(next);
                 }
             }
         })
@@ -114,12 +114,13 @@ impl Service {
 
 #[pymethods]
 impl Service {
-    /// Takes the next request whose caller has not run out of time.
+    /// Takes the next request whose caller still waits.
     #[pyo3(signature = (timeout = None))]
     fn next(&self, py: Python<'_>, timeout: Option<Seconds>) -> PyResult<Request> {
         block(py, "a request", timeout, self.taking()?)
     }
 
+    /// As `next`, for asyncio.
     fn next_async<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
         coroutine(py, self.taking()?)
     }
@@ -153,9 +154,7 @@ type Answer = Result<Vec<u8>, String>;
 /// One call, at its service. A `with` block fails it if that ends with no reply.
 #[pyclass(frozen, module = "oncewire")]
 pub struct Request {
-    #[pyo3(get)]
-    payload: Vec<u8>,
-    deadline: Instant,
+    request: calls::Request,
     answer: Local<Mutex<Option<mpsc::Sender<Answer>>>>,
 }
 
@@ -170,6 +169,12 @@ impl Request {
 
 #[pymethods]
 impl Request {
+    #[getter]
+    fn payload(&self) -> &[u8] {
+        self.request.payload()
+    }
+
+    /// Has the caller's call return this.
     fn reply(&self, payload: Payload) -> PyResult<()> {
         self.answer(Ok(payload.as_ref().into()))
     }

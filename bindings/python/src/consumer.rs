@@ -22,7 +22,7 @@ use crate::waiting::{Wait, async_until_closed, block, coroutine, until_closed};
 /// A delivery, until it is committed or abandoned.
 type Unsettled = Mutex<Option<oncewire::Delivery>>;
 
-/// A named reader of producers. Iterate over it for its deliveries, with `for` or `async for`.
+/// A named reader of producers. Iterate over it for its deliveries, with `for` or `async for`, in one thread or task at a time.
 #[pyclass(frozen, module = "oncewire")]
 pub struct Consumer(Part<Shared>);
 
@@ -40,7 +40,7 @@ struct RaisedHalts {
 }
 
 impl Shared {
-    async fn next(&self) -> PyResult<Taken> {
+    async fn next(&self) -> PyResult<Arc<Unsettled>> {
         if self.last.lock().upgrade().is_some_and(|last| last.lock().is_some()) {
             let reason = "no delivery comes while the last is unsettled: commit or abandon that";
             return Err(raise::UsageError::new_err(reason));
@@ -52,7 +52,7 @@ impl Shared {
         let delivery = delivery.filter(|_| !self.is_closed.load(Ordering::Relaxed));
         let unsettled = Arc::new(Mutex::new(Some(delivery.ok_or_else(|| closed("consumer"))?)));
         *last = Arc::downgrade(&unsettled);
-        Ok(Taken(unsettled))
+        Ok(unsettled)
     }
 
     fn new_halt(&self) -> Option<PyErr> {
@@ -85,7 +85,9 @@ impl Close for Shared {
 
 fn decode(checkpoint: Option<Payload>) -> PyResult<Checkpoint> {
     let decoded = checkpoint.map(|bytes| Checkpoint::from_bytes(bytes.as_ref())).transpose();
-    Ok(decoded.map_err(|error| raise::UsageError::new_err(error.to_string()))?.unwrap_or_default())
+    let unreadable =
+        |error| format!("this is not a delivery's checkpoint, as it was given: {error}");
+    Ok(decoded.map_err(unreadable).map_err(raise::UsageError::new_err)?.unwrap_or_default())
 }
 
 impl Consumer {
@@ -103,8 +105,8 @@ impl Consumer {
     }
 
     fn taking(&self) -> PyResult<impl Wait<Taken> + use<>> {
-        let shared = self.0.get()?.clone();
-        Ok(async move { shared.next().await })
+        let consumer = self.0.try_clone()?;
+        Ok(async move { Ok(Taken { unsettled: consumer.get()?.next().await?, consumer }) })
     }
 }
 
@@ -116,6 +118,7 @@ impl Consumer {
         block(py, "a delivery", timeout, self.taking()?)
     }
 
+    /// As `next`, for asyncio.
     fn next_async<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
         coroutine(py, self.taking()?)
     }
@@ -145,7 +148,10 @@ impl Consumer {
 }
 
 /// It becomes a [`Delivery`] once the GIL is held, when its ops are copied.
-struct Taken(Arc<Unsettled>);
+struct Taken {
+    unsettled: Arc<Unsettled>,
+    consumer: Part<Shared>,
+}
 
 impl<'py> IntoPyObject<'py> for Taken {
     type Target = Delivery;
@@ -154,7 +160,8 @@ impl<'py> IntoPyObject<'py> for Taken {
 
     fn into_pyobject(self, py: Python<'py>) -> PyResult<Self::Output> {
         // Making objects can run any finaliser, so the lock is not held meanwhile.
-        let delivery = self.0.lock().take().ok_or_else(|| closed("consumer"))?;
+        let Self { unsettled, consumer } = self;
+        let delivery = unsettled.lock().take().ok_or_else(|| closed("consumer"))?;
         let (ops, mut producer) = (PyList::empty(py), PyString::new(py, ""));
         let mut producer_name = "";
         for op in delivery.ops() {
@@ -164,8 +171,9 @@ impl<'py> IntoPyObject<'py> for Taken {
             ops.append(Op::new(producer.clone(), &op))?;
         }
         let checkpoint = PyBytes::new(py, &delivery.checkpoint().to_bytes()).unbind();
-        *self.0.lock() = Some(delivery);
-        Bound::new(py, Delivery { unsettled: Local::new(self.0), ops: ops.unbind(), checkpoint })
+        *unsettled.lock() = Some(delivery);
+        let (unsettled, ops) = (Local::new(unsettled), ops.unbind());
+        Bound::new(py, Delivery { unsettled, _consumer: consumer, ops, checkpoint })
     }
 }
 
@@ -176,6 +184,8 @@ impl<'py> IntoPyObject<'py> for Taken {
 #[pyclass(frozen, module = "oncewire")]
 pub struct Delivery {
     unsettled: Local<Arc<Unsettled>>,
+    /// Keeps the node running, whose shutdown would otherwise wait for this delivery.
+    _consumer: Part<Shared>,
     #[pyo3(get)]
     ops: Py<PyList>,
     #[pyo3(get)]

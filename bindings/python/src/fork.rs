@@ -5,6 +5,7 @@
 //! ran, the child cannot start a node of its own either.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::time::{Duration, Instant};
 
 use pyo3::prelude::*;
 
@@ -12,14 +13,30 @@ use crate::errors::raise;
 
 /// How many forks lie between the process that imported the package and this one.
 static FORKS: AtomicU64 = AtomicU64::new(0);
-static ACTIVITIES: AtomicU64 = AtomicU64::new(0);
+static NODES: AtomicU64 = AtomicU64::new(0);
+static THREADS: AtomicU64 = AtomicU64::new(0);
 static WAS_FORKED_WHILE_ACTIVE: AtomicBool = AtomicBool::new(false);
+
+/// Must be called before each fork. The threads of a node that has just been closed take a moment to end.
+#[pyfunction]
+pub fn prepare_fork(py: Python<'_>) {
+    let deadline = Instant::now() + Duration::from_secs(2);
+    py.detach(|| {
+        while has_any(&THREADS) && !has_any(&NODES) && Instant::now() < deadline {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+    });
+}
+
+fn has_any(count: &AtomicU64) -> bool {
+    count.load(Ordering::Acquire) > 0
+}
 
 /// Must be called in the child of each fork.
 #[pyfunction]
 pub fn note_fork() {
     FORKS.fetch_add(1, Ordering::Relaxed);
-    WAS_FORKED_WHILE_ACTIVE.store(ACTIVITIES.load(Ordering::Relaxed) > 0, Ordering::Relaxed);
+    WAS_FORKED_WHILE_ACTIVE.store(has_any(&NODES) || has_any(&THREADS), Ordering::Relaxed);
 }
 
 fn error(what: &str) -> PyErr {
@@ -30,31 +47,31 @@ fn error(what: &str) -> PyErr {
 }
 
 /// Counts a node that runs, or one of its threads.
-pub struct Activity(());
+pub struct Activity(&'static AtomicU64);
 
 impl Activity {
     pub fn of_node() -> PyResult<Self> {
         if WAS_FORKED_WHILE_ACTIVE.load(Ordering::Relaxed) {
             return Err(error("this process was forked while a node ran, so it cannot run one"));
         }
-        Ok(Self::new())
+        Ok(Self::new(&NODES))
     }
 
     /// Counts the calling thread until it ends.
     pub fn count_this_thread() {
-        thread_local!(static THREAD: Activity = Activity::new());
+        thread_local!(static THREAD: Activity = Activity::new(&THREADS));
         THREAD.with(|_| ());
     }
 
-    fn new() -> Self {
-        ACTIVITIES.fetch_add(1, Ordering::Relaxed);
-        Self(())
+    fn new(count: &'static AtomicU64) -> Self {
+        count.fetch_add(1, Ordering::Relaxed);
+        Self(count)
     }
 }
 
 impl Drop for Activity {
     fn drop(&mut self) {
-        ACTIVITIES.fetch_sub(1, Ordering::Relaxed);
+        self.0.fetch_sub(1, Ordering::Release);
     }
 }
 

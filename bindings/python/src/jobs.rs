@@ -2,6 +2,7 @@
 
 use oncewire::jobs;
 use parking_lot::Mutex;
+use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyTuple};
 
@@ -33,6 +34,7 @@ impl Queue {
         block(py, "the job's result", timeout, self.awaiting(job_id)?)
     }
 
+    /// As `result`, for asyncio.
     fn result_async<'py>(&self, py: Python<'py>, job_id: &str) -> PyResult<Bound<'py, PyAny>> {
         coroutine(py, self.awaiting(job_id)?)
     }
@@ -62,6 +64,7 @@ impl Worker {
         block(py, "a job", timeout, self.taking()?)
     }
 
+    /// As `next`, for asyncio.
     fn next_async<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
         coroutine(py, self.taking()?)
     }
@@ -72,6 +75,7 @@ impl Worker {
         block(py, "the worker's jobs to be settled", timeout, self.draining()?)
     }
 
+    /// As `drain`, for asyncio.
     fn drain_async<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
         coroutine(py, self.draining()?)
     }
@@ -115,7 +119,9 @@ impl<'py> IntoPyObject<'py> for Taken {
     }
 }
 
-/// One attempt at a job. A `with` block completes it at its end, or abandons it at an exception.
+/// One attempt at a job. A `with` block completes it at its end, or abandons it at an `Exception`.
+///
+/// A cancellation, Ctrl-C or `SystemExit` releases it instead, as that is not the job's fault.
 #[pyclass(frozen, module = "oncewire")]
 pub struct Job {
     unsettled: Local<Mutex<Option<jobs::Job>>>,
@@ -192,7 +198,11 @@ impl Job {
         _details: &Bound<'_, PyTuple>,
     ) -> PyResult<()> {
         let Some(job) = self.unsettled.get()?.lock().take() else { return Ok(()) };
-        drop(if error.is_none() { job.complete() } else { job.abandon(error.repr()?) });
+        drop(match error {
+            error if error.is_none() => job.complete(),
+            error if error.is_instance_of::<PyException>() => job.abandon(error.repr()?),
+            _ => job.release(),
+        });
         Ok(())
     }
 
@@ -220,6 +230,7 @@ impl Receipt {
         block(py, "the queue's answer", timeout, self.waiting()?)
     }
 
+    /// As `wait`, for asyncio.
     fn wait_async<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
         coroutine(py, self.waiting()?)
     }

@@ -27,7 +27,7 @@ mod _native {
     #[pymodule_export]
     use crate::consumer::{Consumer, Delivery, Op};
     #[pymodule_export]
-    use crate::fork::note_fork;
+    use crate::fork::{note_fork, prepare_fork};
     #[pymodule_export]
     use crate::jobs::{Job, Queue, Receipt, Worker};
     #[pymodule_export]

@@ -58,8 +58,13 @@ impl Event {
 
 /// One event loop on a thread of its own, with its links, producers and consumers.
 ///
-/// An address is "HOST:PORT", "unix:PATH" or "shm:PATH". With `admin`, or an address for `metrics`,
-/// `oncewire status` finds the node. It runs until it is closed, or nothing refers to it or its parts.
+/// It runs until it is closed, or nothing refers to it or its parts.
+///
+/// - `listen`, `connect`: an address or several, each "HOST:PORT", "unix:PATH" or "shm:PATH".
+/// - `cluster`: it links only with nodes that give the same.
+/// - `timeout`: a link that is silent for so long is dropped. The default is 5 s.
+/// - `tls`, `plaintext`: a link beyond this host needs one of them.
+/// - `admin`: lets `oncewire status` find it. `metrics`, a "HOST:PORT" for Prometheus, does so too.
 #[pyclass(frozen, module = "oncewire")]
 pub struct Node {
     running: Local<Arc<Running>>,
@@ -121,8 +126,9 @@ impl Node {
         self.running.get()?.node()?.connect(address).or_raise()
     }
 
-    /// Opens a producer, in a ring of `size` bytes in the directory `ring`, or else in memory.
+    /// Opens a producer, in a ring of `size` bytes (by default 64 MiB) in the directory `ring`, or else in memory.
     ///
+    /// It stays open and serves its ops until it or the node is closed, even if nothing refers to it.
     /// Ops are kept for the consumers in `expect` even before those first subscribe. With
     /// `release="eager"`, ops leave before they are synced.
     #[pyo3(signature = (name, ring = None, *, size = 64 * MIB, expect = Texts::default(), release = "synced"))]
@@ -204,7 +210,7 @@ impl Node {
         Ok(Caller(running.adopt(builder.run(&running.node()?).or_raise()?)))
     }
 
-    /// Offers a service, of whose requests up to `concurrency` can be unanswered at a time.
+    /// Offers a service, of whose requests up to `concurrency` can be unanswered at a time. Each takes a thread.
     #[pyo3(signature = (name, *, concurrency = 16))]
     fn service(&self, name: &str, concurrency: usize) -> PyResult<Service> {
         Service::start(self.running.get()?, name, concurrency)
@@ -216,6 +222,7 @@ impl Node {
         block(py, "an event", timeout, self.event()?)
     }
 
+    /// As `next_event`, for asyncio.
     fn next_event_async<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
         coroutine(py, self.event()?)
     }

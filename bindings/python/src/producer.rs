@@ -1,6 +1,9 @@
 //! Appending ops, and waiting for them to arrive.
 
+use std::future::poll_fn;
+use std::pin::Pin;
 use std::sync::Arc;
+use std::task::Poll;
 
 use oncewire::jobs::NewJob;
 use oncewire::{AppendError, Draft, Ring, Seq, SharedProducer, Until};
@@ -10,7 +13,7 @@ use pyo3::types::PyMapping;
 
 use crate::arguments::{NewOp, Payload, Seconds, Texts, choose};
 use crate::errors::{OrRaise, closed, raise};
-use crate::running::{Close, Part, Running};
+use crate::running::{Close, CloseList, Part, Running};
 use crate::waiting::{Nothing, Wait, block, coroutine};
 
 const ROOM: &str =
@@ -25,9 +28,30 @@ pub struct Producer {
 }
 
 /// It is emptied at the close, so that the ring can be opened again while Python still has the object.
-struct Slot(Mutex<Option<SharedProducer>>);
+struct Slot {
+    producer: Mutex<Option<SharedProducer>>,
+    /// Each has a clone of the producer.
+    waits: CloseList,
+}
+
+impl Slot {
+    fn take(&self) -> Option<SharedProducer> {
+        let producer = self.producer.lock().take();
+        self.waits.close_all();
+        producer
+    }
+}
 
 impl Close for Slot {
+    fn close(&self) {
+        drop(self.take());
+    }
+}
+
+/// A wait that can be dropped from outside, while its coroutine is suspended.
+struct Abortable<T>(Mutex<Option<Pin<Box<dyn Wait<T>>>>>);
+
+impl<T> Close for Abortable<T> {
     fn close(&self) {
         drop(self.0.lock().take());
     }
@@ -43,24 +67,36 @@ impl Producer {
             outcome => outcome?,
         }
         let producer = py.detach(|| recovery.finish()).or_raise()?.into_shared();
-        Ok(Self {
-            slot: running.adopt_closing(Slot(Mutex::new(Some(producer)))),
-            name: name.into(),
-        })
+        let slot = Slot { producer: Mutex::new(Some(producer)), waits: CloseList::default() };
+        Ok(Self { slot: running.adopt_closing(slot), name: name.into() })
     }
 
     fn with<T>(&self, use_it: impl FnOnce(&SharedProducer) -> T) -> PyResult<T> {
-        self.slot.get()?.0.lock().as_ref().map(use_it).ok_or_else(|| closed("producer"))
+        self.slot.get()?.producer.lock().as_ref().map(use_it).ok_or_else(|| closed("producer"))
+    }
+
+    /// Has `wait` end, and let go of the ring, when the producer is closed.
+    fn until_closed<T: 'static, W: Wait<T> + 'static>(
+        &self,
+        wait: W,
+    ) -> PyResult<impl Wait<T> + use<T, W>> {
+        let wait = self.slot.get()?.waits.add(Abortable(Mutex::new(Some(Box::pin(wait)))));
+        Ok(poll_fn(move |context| match &mut *wait.0.lock() {
+            Some(wait) => wait.as_mut().poll(context),
+            None => Poll::Ready(Err(closed("producer"))),
+        }))
     }
 
     fn appending(&self, op: NewOp) -> PyResult<impl Wait<u64> + use<>> {
         let producer = self.with(Clone::clone)?;
-        Ok(async move { Ok(producer.append(op.draft(&op.headers())).await.or_raise()?.0) })
+        self.until_closed(async move {
+            Ok(producer.append(op.draft(&op.headers())).await.or_raise()?.0)
+        })
     }
 
     fn appending_group(&self, payloads: Vec<Payload>) -> PyResult<impl Wait<u64> + use<>> {
         let producer = self.with(Clone::clone)?;
-        Ok(async move {
+        self.until_closed(async move {
             let ops = Vec::from_iter(payloads.iter().map(Draft::new));
             Ok(producer.append_group(&ops).await.or_raise()?.0)
         })
@@ -73,7 +109,7 @@ impl Producer {
         delay: Seconds,
     ) -> PyResult<impl Wait<String> + use<>> {
         let producer = self.with(Clone::clone)?;
-        Ok(async move {
+        self.until_closed(async move {
             let headers = op.headers();
             let job = NewJob::new(&op.payload).headers(&headers).priority(priority).delay(delay.0);
             let job = op.key.as_ref().map_or(job, |key| job.key(key));
@@ -93,8 +129,12 @@ impl Producer {
             ("committed", Until::Committed),
             ("durable", Until::Durable),
         ];
+        if consumers.as_ref().is_some_and(|names| names.0.is_empty()) {
+            let reason = "`consumers` is empty: name one, or give None to wait for all";
+            return Err(raise::UsageError::new_err(reason));
+        }
         let (producer, until) = (self.with(Clone::clone)?, choose("until", until, &stages)?);
-        Ok(async move {
+        self.until_closed(async move {
             let outcome = match &consumers {
                 Some(Texts(names)) => {
                     let names = Vec::from_iter(names.iter().map(String::as_str));
@@ -133,6 +173,7 @@ impl Producer {
         }
     }
 
+    /// As `append`, for asyncio.
     #[pyo3(signature = (payload, *, key = None, headers = None))]
     fn append_async<'py>(
         &self,
@@ -155,6 +196,7 @@ impl Producer {
         block(py, ROOM, timeout, self.appending_group(payloads)?)
     }
 
+    /// As `append_group`, for asyncio.
     fn append_group_async<'py>(
         &self,
         py: Python<'py>,
@@ -163,7 +205,7 @@ impl Producer {
         coroutine(py, self.appending_group(payloads)?)
     }
 
-    /// Appends an op as a job with a priority or a delay, and returns the job's id.
+    /// Appends an op as a job with a priority, from -128 to 127, or a delay in seconds, and returns the job's id.
     #[pyo3(signature = (payload, *, key = None, headers = None, priority = 0, delay = Seconds::of(0), timeout = None))]
     #[allow(clippy::too_many_arguments)]
     fn append_job(
@@ -180,6 +222,7 @@ impl Producer {
         block(py, ROOM, timeout, self.appending_job(op, priority, delay)?)
     }
 
+    /// As `append_job`, for asyncio.
     #[pyo3(signature = (payload, *, key = None, headers = None, priority = 0, delay = Seconds::of(0)))]
     fn append_job_async<'py>(
         &self,
@@ -193,7 +236,9 @@ impl Producer {
         coroutine(py, self.appending_job(NewOp::new(payload, key, headers)?, priority, delay)?)
     }
 
-    /// Waits until op `seq` has got so far: at these consumers, or else at all for which ops are kept, and there is one.
+    /// Waits until op `seq` has got so far: at these consumers, or else at all for which ops are kept.
+    ///
+    /// With no such consumer, it waits for the first. `until` is "synced", "received", "committed" or "durable".
     #[pyo3(signature = (seq, until = "committed", *, consumers = None, timeout = None))]
     fn wait(
         &self,
@@ -203,10 +248,13 @@ impl Producer {
         consumers: Option<Texts>,
         timeout: Option<Seconds>,
     ) -> PyResult<()> {
-        let goal = format!("op {seq} to be {until}: it is still on its way");
+        let goal = format!(
+            "op {seq} to be {until}: the op is kept, and `node.status()` says what holds it up"
+        );
         block(py, &goal, timeout, self.waiting(seq, until, consumers)?).map(drop)
     }
 
+    /// As `wait`, for asyncio.
     #[pyo3(signature = (seq, until = "committed", *, consumers = None))]
     fn wait_async<'py>(
         &self,
@@ -225,8 +273,8 @@ impl Producer {
 
     /// Syncs the ring, takes the producer off its node, and lets go of the ring's directory.
     fn close(&self, py: Python<'_>) -> PyResult<()> {
-        let producer = self.slot.get()?.0.lock().take();
-        py.detach(|| producer.map_or(Ok(()), SharedProducer::close)).or_raise()
+        let slot = self.slot.get()?;
+        py.detach(|| slot.take().map_or(Ok(()), SharedProducer::close)).or_raise()
     }
 
     fn __repr__(&self) -> String {

@@ -105,3 +105,50 @@ def test_a_close_ends_the_waits_and_a_finished_loop_leaves_no_descriptor():
     for _ in range(5):
         run(main())
     assert sockets() <= before
+
+
+@pytest.mark.parametrize("closed", ["producer", "node"])
+def test_a_close_ends_a_suspended_wait_and_lets_go_of_the_ring(near, far, tmp_path, closed):
+    async def main():
+        producer = near.producer("p", tmp_path, size=1 << 16, expect="absent")
+        waiting = asyncio.create_task(producer.wait_async(producer.append("tea")))
+        await asyncio.sleep(0)
+        (producer if closed == "producer" else near).close()
+        assert far.producer("p", tmp_path, size=1 << 16).appended == 1
+        with pytest.raises(oncewire.ClosedError):
+            await waiting
+
+    asyncio.run(main())
+
+
+def test_a_cancelled_task_costs_its_job_no_attempt(near, tmp_path):
+    queue, worker = near.queue("q", tmp_path, "p", attempts=1), near.worker("q")
+    job_id = near.producer("p").append_job("tea")
+    with pytest.raises(asyncio.CancelledError), worker.next(LONG):
+        raise asyncio.CancelledError
+    job = worker.next(LONG)
+    job.complete("done")
+    assert (job.attempt, queue.result(job_id, LONG)) == (1, b"done")
+
+
+def test_a_cancelled_call_is_not_handed_to_its_service(near):
+    services = {name: near.service(name) for name in "ab"}
+    callers = {name: near.caller(name) for name in "ab"}
+
+    async def echo(name, payload):
+        call = asyncio.create_task(callers[name].call_async(payload, timeout=LONG))
+        request = await services[name].next_async()
+        request.reply(request.payload)
+        assert request.payload == payload
+        await call
+
+    async def main():
+        await echo("a", b"first")
+        cancelled = asyncio.create_task(callers["a"].call_async("cancelled", timeout=LONG))
+        # Each of these takes the node's loop more steps than what was sent before it.
+        await echo("b", b"the call has arrived")
+        cancelled.cancel()
+        await echo("b", b"its cancellation has arrived")
+        await echo("a", b"wanted")
+
+    asyncio.run(main())

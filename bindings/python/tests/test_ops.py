@@ -149,3 +149,21 @@ def test_the_command_and_prometheus_see_a_node(tmp_path):
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         with direct.open(f"http://{node.metrics_address}/metrics") as answer:
             assert b'producer="orders"' in answer.read()
+
+
+def test_a_wait_for_an_empty_list_of_consumers_is_refused(near):
+    producer = near.producer("p")
+    with pytest.raises(oncewire.UsageError, match="empty"):
+        producer.wait(producer.append("tea"), consumers=[])
+
+
+def test_a_delivery_keeps_its_consumer_running(near):
+    producer = near.producer("p")
+    seq = producer.append("tea")
+    consumer = near.consumer("c")
+    while not (delivery := consumer.next(LONG)).ops:
+        delivery.commit()
+    del consumer
+    gc.collect()
+    delivery.commit()
+    producer.wait(seq, timeout=LONG)

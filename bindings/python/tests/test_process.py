@@ -104,3 +104,19 @@ def test_the_command_does_jobs_and_stops_cleanly_at_ctrl_c(near, start, tmp_path
     work.send_signal(signal.SIGINT)
     assert work.wait(LONG) == 0
     assert (tmp_path / "done").read_text() == "tea"
+
+
+def test_a_child_that_is_forked_straight_after_a_close_can_run_a_node(tmp_path):
+    program = """
+import os, oncewire
+for _ in range(10):
+    with oncewire.Node('desk', listen='127.0.0.1:0', admin=True) as node:
+        parts = [node.producer('p', 'ring', size=1 << 20), node.consumer('c', start='latest'),
+                 node.service('s'), node.caller('s'), node.queue('q', 'queue', 'none'), node.worker('q')]
+        parts[0].wait(parts[0].append('tea'), 'synced')
+    if os.fork() == 0:
+        oncewire.Node('child').close()
+        os._exit(0)
+    print(os.wait()[1], end='')
+"""
+    assert run_python(program, cwd=tmp_path) == "0" * 10

@@ -9,6 +9,7 @@ use super::message::CallId;
 use crate::dispatch::sessions::SessionId;
 
 /// A call, as its handler sees it.
+#[derive(Clone)]
 pub struct Request {
     pub(super) caller_id: SessionId,
     pub(super) call_id: CallId,

@@ -65,4 +65,4 @@ __all__ = [
     "Worker",
 ]
 
-os.register_at_fork(after_in_child=_native.note_fork)
+os.register_at_fork(before=_native.prepare_fork, after_in_child=_native.note_fork)

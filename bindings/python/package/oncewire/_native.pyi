@@ -22,6 +22,7 @@ __all__ = [
     "Wakeups",
     "Worker",
     "note_fork",
+    "prepare_fork",
     "run_command",
 ]
 
@@ -277,4 +278,5 @@ class Operation:
     def close(self) -> None: ...
 
 def note_fork() -> None: ...
+def prepare_fork() -> None: ...
 def run_command(arguments: Sequence[str], launcher: Sequence[str]) -> int: ...
