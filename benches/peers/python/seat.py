@@ -59,7 +59,7 @@ def oncewire_receiver(seat: Seat) -> Receive:
 def pyzmq_sender(seat: Seat) -> Send:
     import zmq
 
-    socket = zmq.Context.instance().socket(zmq.PUSH)
+    socket: zmq.SyncSocket = zmq.Context.instance().socket(zmq.PUSH)
     socket.sndhwm, socket.reconnect_ivl = (4 << 20) // seat.size, 5
     socket.connect(f"tcp://127.0.0.1:{seat.port}")
     return socket.send
@@ -68,7 +68,7 @@ def pyzmq_sender(seat: Seat) -> Send:
 def pyzmq_receiver(seat: Seat) -> Receive:
     import zmq
 
-    socket = zmq.Context.instance().socket(zmq.PULL)
+    socket: zmq.SyncSocket = zmq.Context.instance().socket(zmq.PULL)
     socket.rcvhwm = (4 << 20) // seat.size
     socket.bind(f"tcp://127.0.0.1:{seat.port}")
     # Messages are sent in whole bursts.
