@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Token, Waker};
-use rustix::io::retry_on_intr;
+use rustix::io::{Errno, retry_on_intr};
 use rustix::net::send;
 use socket2::{SockAddr, Socket, Type};
 
@@ -18,6 +18,8 @@ const CALLER: Token = Token(0);
 const STOP: Token = Token(1);
 /// How long it waits before it accepts again, after a failure such as a lack of descriptors.
 const PAUSE: Duration = Duration::from_millis(100);
+/// One would do, but another thread may take its number in the moment for which that is free.
+const SPARE_DESCRIPTORS: usize = 2;
 
 /// Dropping it frees the address, once the present caller has been answered.
 pub(super) struct Acceptor {
@@ -45,11 +47,13 @@ impl Acceptor {
             Interest::READABLE,
         )?;
         let stop = Waker::new(poll.registry(), STOP)?;
+        let mut listener = Listener { socket: listener, spares: Vec::new() };
+        listener.refill();
         let run = move || {
             let mut events = Events::with_capacity(2);
             while !events.iter().any(|event| event.token() == STOP) {
                 let timeout = match listener.accept() {
-                    Ok((caller, _)) => {
+                    Ok(caller) => {
                         // A caller that fails has only itself to tell.
                         let _ = caller.set_nonblocking(false).and_then(|()| answer(&caller));
                         Some(Duration::ZERO)
@@ -57,6 +61,7 @@ impl Acceptor {
                     Err(error) if error.kind() == io::ErrorKind::WouldBlock => None,
                     Err(_) => Some(PAUSE),
                 };
+                listener.refill();
                 let _ = poll.poll(&mut events, timeout);
             }
         };
@@ -76,6 +81,30 @@ impl Drop for Acceptor {
         if let Some(path) = self.address.as_pathname() {
             let _ = std::fs::remove_file(path);
         }
+    }
+}
+
+/// Holds descriptors in reserve, so that a process which has run out of them can still say so.
+struct Listener {
+    socket: Socket,
+    spares: Vec<Socket>,
+}
+
+impl Listener {
+    fn accept(&mut self) -> io::Result<Socket> {
+        loop {
+            match self.socket.accept() {
+                Err(error) if Errno::from_io_error(&error) == Some(Errno::MFILE) => {
+                    drop(self.spares.pop().ok_or(error)?);
+                }
+                accepted => return accepted.map(|(caller, _)| caller),
+            }
+        }
+    }
+
+    fn refill(&mut self) {
+        let copies = (self.spares.len()..SPARE_DESCRIPTORS).map(|_| self.socket.try_clone());
+        self.spares.extend(copies.flatten());
     }
 }
 

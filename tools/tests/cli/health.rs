@@ -144,8 +144,8 @@ fn a_send_that_has_finished_leaves_no_dead_link_but_one_that_is_killed_does() {
 #[test]
 fn a_node_that_has_run_out_of_descriptors_is_not_healthy() {
     let site = Site::new();
-    let mut recv =
-        site.start(&format!("recv --consumer c --timeout 60 --listen @ {WATCHED} {}", site.node()));
+    let mut recv = site
+        .start(&format!("recv --consumer c --timeout 600 --listen @ {WATCHED} {}", site.node()));
     is_healthy(&site, &mut recv);
     let pid = Pid::from_child(&recv.child);
     let open = std::fs::read_dir(format!("/proc/{}/fd", recv.child.id())).unwrap().count() as u64;
@@ -156,9 +156,11 @@ fn a_node_that_has_run_out_of_descriptors_is_not_healthy() {
     )
     .unwrap();
     let callers = Vec::from_iter((0..32).map(|_| TcpStream::connect(&site.address).unwrap()));
-    eventually(|| site.status().contains("descriptors have run out"));
-    let mut check = site.start(&format!("status --check --node {}", site.node()));
-    assert!(check.ends(1, "not healthy").stdout().contains("descriptors"));
+    recv.says("Too many open files");
+    // Each answer must leave the node able to give the next.
+    for _ in 0..3 {
+        is_sick(&site, &mut recv, "descriptors have run out");
+    }
     drop(callers);
     is_healthy(&site, &mut recv);
 }

@@ -154,6 +154,7 @@ impl Running {
         let stderr = self.says("http://").stderr();
         let address = stderr.split("http://").nth(1).unwrap().split('/').next().unwrap();
         let (mut stream, mut answer) = (TcpStream::connect(address).unwrap(), String::new());
+        stream.set_read_timeout(Some(oncewire_testkit::LONG)).unwrap();
         stream.write_all(format!("GET {path} HTTP/1.1\r\n\r\n").as_bytes()).unwrap();
         stream.read_to_string(&mut answer).map(|_| answer).unwrap()
     }
