@@ -131,7 +131,7 @@ pub(crate) fn check_vacancy<T>(
 #[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum WaitError {
-    /// The time ran out. The ops are still on their way.
+    /// The time ran out. Ops that were waited for are still on their way.
     #[error("the wait timed out")]
     TimedOut,
     /// This thread may not wait, because it runs a node's loop or a handler.
@@ -155,6 +155,9 @@ pub enum WaitError {
     /// This member does not lead its replica set.
     #[error(transparent)]
     NotLeader(#[from] NotLeader),
+    /// The name of a successor is not valid.
+    #[error(transparent)]
+    Name(#[from] InvalidName),
 }
 
 impl From<GaveUp> for WaitError {

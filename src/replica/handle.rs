@@ -6,14 +6,15 @@ use std::time::{Duration, Instant};
 
 use super::arbiter::{Arbiter, MAX_ATTEMPTS};
 use super::leader::Leader;
+use super::pending::PendingHandover;
 use super::set::SetError;
 use super::shared::{Shared, SharedRef};
-use crate::base::deadline::{Deadline, GaveUp, unless_timed_out};
+use crate::base::deadline::{Deadline, unless_timed_out};
 use crate::consume::ConsumerTable;
 use crate::error::WaitError;
-use crate::log::{LogState, Stopped};
-use crate::proto::{Handover, ReplicaStatus};
-use crate::wire::{Fate, Name, Seq, SetRecord};
+use crate::log::Stopped;
+use crate::proto::ReplicaStatus;
+use crate::wire::{Fate, Seq, SetRecord};
 
 /// This node's member of a replica set. Dropping the handle leaves the member running.
 #[derive(Clone)]
@@ -94,10 +95,18 @@ impl Replica {
     /// begins. If the time runs out before that, or the successor fails, this member goes on leading.
     ///
     /// # Errors
-    /// If the time runs out, or the ring stops.
+    /// If `successor` is no valid name, the time runs out, or the ring stops.
     pub fn hand_over(&self, successor: Option<&str>, timeout: Duration) -> Result<(), WaitError> {
-        let request = HandoverRequest::new(&self.shared, successor)?;
+        let request = self.start_hand_over(successor)?;
         self.shared.wait(Deadline::after(timeout), |state| request.outcome(state))
+    }
+
+    /// As [`hand_over`](Self::hand_over), but only asks, and returns at once.
+    ///
+    /// # Errors
+    /// If `successor` is no valid name.
+    pub fn start_hand_over(&self, successor: Option<&str>) -> Result<PendingHandover, WaitError> {
+        PendingHandover::ask(self.shared.clone(), successor)
     }
 
     /// As [`hand_over`](Self::hand_over), as a future. Dropping it acts as running out of time does.
@@ -105,7 +114,7 @@ impl Replica {
     /// # Errors
     /// As for `hand_over`.
     pub async fn hand_over_async(&self, successor: Option<&str>) -> Result<(), WaitError> {
-        let request = HandoverRequest::new(&self.shared, successor)?;
+        let request = self.start_hand_over(successor)?;
         self.shared.until(|state| request.outcome(state)).await
     }
 
@@ -161,36 +170,6 @@ impl Replica {
     #[cfg(test)]
     pub(crate) fn log(&self) -> &crate::log::MemberLog {
         &self.shared.log
-    }
-}
-
-/// Asks the member to hand over, for as long as it lives.
-struct HandoverRequest<'a> {
-    shared: &'a Shared,
-    successor: Option<Name>,
-}
-
-impl<'a> HandoverRequest<'a> {
-    fn new(shared: &'a Shared, successor: Option<&str>) -> Result<Self, WaitError> {
-        // No member has a name that is not valid, so none would ever take over.
-        let successor = successor.map(Name::new).transpose().map_err(|_| GaveUp::TimedOut)?;
-        shared.set_handover(Some(successor.clone().map_or(Handover::ToAny, Handover::To)));
-        Ok(Self { shared, successor })
-    }
-
-    fn outcome(&self, state: &LogState) -> Option<Result<(), WaitError>> {
-        let leader = state.member().stored.record.active_leader()?;
-        let is_done = match &self.successor {
-            Some(successor) => leader == successor,
-            None => *leader != self.shared.node,
-        };
-        is_done.then_some(Ok(()))
-    }
-}
-
-impl Drop for HandoverRequest<'_> {
-    fn drop(&mut self) {
-        self.shared.set_handover(None);
     }
 }
 

@@ -4,6 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::pending::PendingConfirm;
 use super::shared::Shared;
 use crate::base::deadline::{Deadline, is_done};
 use crate::error::WaitError;
@@ -221,8 +222,13 @@ impl Leader {
     /// # Errors
     /// If the term is over, or the time runs out.
     pub fn confirm(&self, timeout: Duration) -> Result<Seq, WaitError> {
-        let round = self.shared.ask_round();
-        self.shared.wait(Deadline::after(timeout), |state| self.confirmation(state, round))
+        let request = self.start_confirm();
+        self.shared.wait(Deadline::after(timeout), |state| request.outcome(state))
+    }
+
+    /// As [`confirm`](Self::confirm), but only asks, and returns at once.
+    pub fn start_confirm(&self) -> PendingConfirm {
+        PendingConfirm::ask(self.shared.clone(), self.term)
     }
 
     /// As [`confirm`](Self::confirm), as a future.
@@ -230,16 +236,8 @@ impl Leader {
     /// # Errors
     /// If the term is over.
     pub async fn confirm_async(&self) -> Result<Seq, WaitError> {
-        let round = self.shared.ask_round();
-        self.shared.until(|state| self.confirmation(state, round)).await
-    }
-
-    fn confirmation(&self, state: &LogState, round: u64) -> Option<Result<Seq, WaitError>> {
-        let member = state.member();
-        if member.leadership.is_none_or(|(term, _)| term != self.term) {
-            return Some(Err(self.shared.not_leader(state).into()));
-        }
-        (member.confirmed_round >= round).then_some(Ok(state.replicated.position.seq))
+        let request = self.start_confirm();
+        self.shared.until(|state| request.outcome(state)).await
     }
 }
 

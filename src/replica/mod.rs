@@ -9,6 +9,7 @@ mod arbiter_job;
 mod builder;
 mod handle;
 mod leader;
+mod pending;
 mod set;
 mod shared;
 mod table;
@@ -19,6 +20,7 @@ pub(crate) use builder::JoiningNode;
 pub use builder::ReplicaBuilder;
 pub use handle::Replica;
 pub use leader::Leader;
+pub use pending::{PendingConfirm, PendingHandover};
 pub use set::{Set, SetError};
 pub(crate) use table::ReplicaTable;
 

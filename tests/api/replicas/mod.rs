@@ -399,3 +399,23 @@ fn a_set_is_led_filled_and_handed_over_by_futures() {
     block_on(consumer.wait_async("p", last)).unwrap();
     store.assert_holds("p", 5001);
 }
+
+#[test]
+fn a_confirmation_and_a_handover_are_started_and_then_tried() {
+    let trio = Trio::start(64 * KIB);
+    let (first, mut leader) = trio.leader();
+    let seq = leader.append(&payload(1)).unwrap();
+    leader.wait(seq, Until::Released, LONG).unwrap();
+    let confirmation = leader.start_confirm();
+    eventually(|| confirmation.try_wait().unwrap() == Some(seq));
+
+    assert!(matches!(trio.replica(first).start_hand_over(Some("")), Err(WaitError::Name(_))));
+    let to_nobody = trio.replica(first).start_hand_over(Some("nobody")).unwrap();
+    assert!(!to_nobody.try_wait().unwrap());
+    drop(to_nobody);
+    let second = (first + 1) % 3;
+    let handover = trio.replica(first).start_hand_over(Some(trio.nodes[second].name())).unwrap();
+    eventually(|| handover.try_wait().unwrap());
+    trio.replica(second).lead(LONG).unwrap();
+    assert!(matches!(leader.start_confirm().try_wait(), Err(WaitError::NotLeader(_))));
+}
