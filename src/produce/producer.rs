@@ -202,6 +202,9 @@ impl Producer {
         value: &C::Value,
         timeout: Option<Duration>,
     ) -> Result<Seq, AppendError> {
+        if let Some(bytes) = C::as_bytes(value) {
+            return self.append_one(Draft::new(bytes), timeout);
+        }
         let mut bytes = std::mem::take(&mut self.scratch);
         bytes.clear();
         C::encode(value, &mut bytes)

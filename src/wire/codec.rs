@@ -22,6 +22,11 @@ pub trait Codec {
     /// If the value has no encoding.
     fn encode(value: &Self::Value, out: &mut Vec<u8>) -> Result<(), Fault>;
 
+    /// The payload of `value`, if that is the value's own bytes. An append then needs no [`encode`](Self::encode).
+    fn as_bytes(_value: &Self::Value) -> Option<&[u8]> {
+        None
+    }
+
     /// Reads a payload, which may have come from any peer.
     ///
     /// # Errors
@@ -56,6 +61,11 @@ where
     fn encode(value: &T, out: &mut Vec<u8>) -> Result<(), Fault> {
         out.extend_from_slice(value.as_bytes());
         Ok(())
+    }
+
+    #[inline]
+    fn as_bytes(value: &T) -> Option<&[u8]> {
+        Some(value.as_bytes())
     }
 
     #[inline]
