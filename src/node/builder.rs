@@ -216,9 +216,12 @@ impl NodeBuilder {
     fn assemble(self) -> Result<(Node, Poller), Error> {
         let (name, cluster) = (Name::new(&self.name)?, Name::new(&self.cluster)?);
         if !(Duration::from_millis(50)..=Duration::from_secs(86_400)).contains(&self.timeout) {
-            let timeout = self.timeout;
+            let timeout = match self.timeout {
+                Duration::MAX => "infinity".into(),
+                timeout => format!("{timeout:?}"),
+            };
             return Err(Error::Setting(format!(
-                "a timeout of {timeout:?} is not possible: choose from 50 ms to a day"
+                "a timeout of {timeout} is not possible: choose from 50 ms to a day"
             )));
         }
         self.tls.iter().try_for_each(|tls| tls.check_own(&name))?;

@@ -76,7 +76,7 @@ impl Producer {
     }
 
     /// Has `wait` end, and let go of the ring, when the producer is closed.
-    fn until_closed<T: 'static, W: Wait<T> + 'static>(
+    fn abort_on_close<T: 'static, W: Wait<T> + 'static>(
         &self,
         wait: W,
     ) -> PyResult<impl Wait<T> + use<T, W>> {
@@ -89,14 +89,14 @@ impl Producer {
 
     fn appending(&self, op: NewOp) -> PyResult<impl Wait<u64> + use<>> {
         let producer = self.with(Clone::clone)?;
-        self.until_closed(async move {
+        self.abort_on_close(async move {
             Ok(producer.append(op.draft(&op.headers())).await.or_raise()?.0)
         })
     }
 
     fn appending_group(&self, payloads: Vec<Payload>) -> PyResult<impl Wait<u64> + use<>> {
         let producer = self.with(Clone::clone)?;
-        self.until_closed(async move {
+        self.abort_on_close(async move {
             let ops = Vec::from_iter(payloads.iter().map(Draft::new));
             Ok(producer.append_group(&ops).await.or_raise()?.0)
         })
@@ -105,11 +105,15 @@ impl Producer {
     fn appending_job(
         &self,
         op: NewOp,
-        priority: i8,
+        priority: i64,
         delay: Seconds,
     ) -> PyResult<impl Wait<String> + use<>> {
+        let priority = i8::try_from(priority).map_err(|_| {
+            let text = format!("priority cannot be {priority}: choose from -128 to 127");
+            raise::UsageError::new_err(text)
+        })?;
         let producer = self.with(Clone::clone)?;
-        self.until_closed(async move {
+        self.abort_on_close(async move {
             let headers = op.headers();
             let job = NewJob::new(&op.payload).headers(&headers).priority(priority).delay(delay.0);
             let job = op.key.as_ref().map_or(job, |key| job.key(key));
@@ -134,7 +138,7 @@ impl Producer {
             return Err(raise::UsageError::new_err(reason));
         }
         let (producer, until) = (self.with(Clone::clone)?, choose("until", until, &stages)?);
-        self.until_closed(async move {
+        self.abort_on_close(async move {
             let outcome = match &consumers {
                 Some(Texts(names)) => {
                     let names = Vec::from_iter(names.iter().map(String::as_str));
@@ -214,7 +218,7 @@ impl Producer {
         payload: Payload,
         key: Option<Payload>,
         headers: Option<&Bound<'_, PyMapping>>,
-        priority: i8,
+        priority: i64,
         delay: Seconds,
         timeout: Option<Seconds>,
     ) -> PyResult<String> {
@@ -230,7 +234,7 @@ impl Producer {
         payload: Payload,
         key: Option<Payload>,
         headers: Option<&Bound<'_, PyMapping>>,
-        priority: i8,
+        priority: i64,
         delay: Seconds,
     ) -> PyResult<Bound<'py, PyAny>> {
         coroutine(py, self.appending_job(NewOp::new(payload, key, headers)?, priority, delay)?)

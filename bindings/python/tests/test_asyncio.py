@@ -4,6 +4,7 @@ import asyncio
 import gc
 import os
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support import LONG
@@ -152,3 +153,23 @@ def test_a_cancelled_call_is_not_handed_to_its_service(near):
         await echo("a", b"wanted")
 
     asyncio.run(main())
+
+
+def test_loops_on_several_threads_share_a_producer(near, far):
+    producer, consumer = near.producer("p", size=4096), far.consumer("c")
+    expected = {name: [f"{name}{n}".encode() for n in range(500)] for name in "abc"}
+    seen = []
+
+    async def produce(payloads):
+        for payload in payloads:
+            await producer.append_async(payload)
+
+    async def consume():
+        while len(seen) < 1500:
+            with await consumer.next_async() as delivery:
+                seen.extend(op.payload for op in delivery.ops)
+
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(run, [consume(), *map(produce, expected.values())]))
+    for name, payloads in expected.items():
+        assert [payload for payload in seen if payload.startswith(name.encode())] == payloads

@@ -151,6 +151,19 @@ def test_the_command_and_prometheus_see_a_node(tmp_path):
             assert b'producer="orders"' in answer.read()
 
 
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda _: oncewire.Node("n", timeout=float("inf")), "timeout of infinity"),
+        (lambda _: oncewire.Node("n", metrics="9400"), "write HOST:PORT"),
+        (lambda node: node.producer("p").append_job("x", priority=300), "from -128 to 127"),
+    ],
+)
+def test_a_setting_that_is_not_possible_is_refused_with_the_way_out(near, mistake, message):
+    with pytest.raises(oncewire.UsageError, match=message):
+        mistake(near)
+
+
 def test_a_wait_for_an_empty_list_of_consumers_is_refused(near):
     producer = near.producer("p")
     with pytest.raises(oncewire.UsageError, match="empty"):

@@ -51,7 +51,13 @@ fn start_metrics(
 ) -> Result<Acceptor, Error> {
     let failed = |error| Error::Listen { address: format!("{text} for metrics"), error };
     let mut started = Err(io::ErrorKind::AddrNotAvailable.into());
-    for address in text.to_socket_addrs().map_err(failed)? {
+    let addresses = text.to_socket_addrs().map_err(|error| match error.kind() {
+        io::ErrorKind::InvalidInput => Error::Setting(format!(
+            "{text:?} is not an address for metrics: write HOST:PORT, such as 127.0.0.1:9400"
+        )),
+        _ => failed(error),
+    })?;
+    for address in addresses {
         if !allows_plaintext && !address.ip().to_canonical().is_loopback() {
             return Err(Error::Setting(format!(
                 "metrics have no TLS, and {text} is beyond this host: use a loopback address, or allow plaintext (NodeBuilder::plaintext)"
