@@ -71,13 +71,12 @@ impl Rounds<'_> {
         if peer == Peer::Rabbitmq {
             self.rabbitmq = Server::start(Contender::RabbitmqTransient, self.scratch)?;
         }
-        let client = clients::version(
-            peer,
-            self.rabbitmq.as_ref().map_or(0, |server| server.port(Contender::RabbitmqTransient)),
-        );
+        let port = self.rabbitmq.as_ref().map_or(0, |it| it.port(Contender::RabbitmqTransient));
+        let told = clients::server_version(peer, port);
         self.signal_rabbitmq(Signal::STOP);
-        let client = if self.args.python { clients::python::version(peer) } else { client };
-        Ok(Vec::from_iter(server.into_iter().chain([client?])).join(", "))
+        let client =
+            if self.args.python { clients::python::version(peer) } else { clients::version(peer) };
+        Ok(Vec::from_iter(server.into_iter().chain(told?).chain([client?])).join(", "))
     }
 
     fn signal_rabbitmq(&self, signal: Signal) {

@@ -155,8 +155,17 @@ fn locked(name: &str) -> String {
     format!("{name} {}", entry.and_then(|(_, rest)| rest.split('"').next()).unwrap_or_default())
 }
 
-/// Of the client, and of what only it can ask.
-pub fn version(peer: Peer, _server_port: u16) -> Result<String> {
+/// The version of a server that tells it only to a client.
+pub fn server_version(peer: Peer, _port: u16) -> Result<Option<String>> {
+    match peer {
+        #[cfg(feature = "rabbitmq")]
+        Peer::Rabbitmq => rabbitmq::version(_port).map(Some),
+        _ => Ok(None),
+    }
+}
+
+/// The version of the client.
+pub fn version(peer: Peer) -> Result<String> {
     Ok(match peer {
         Peer::Control => locked("mio"),
         Peer::Oncewire => locked("oncewire"),
@@ -165,11 +174,7 @@ pub fn version(peer: Peer, _server_port: u16) -> Result<String> {
         Peer::Iceoryx2 => locked("iceoryx2"),
         Peer::Zenoh => locked("zenoh"),
         Peer::Nats => locked("async-nats"),
-        #[cfg(feature = "rabbitmq")]
-        Peer::Rabbitmq => {
-            [rabbitmq::version(_server_port)?, locked("amqprs"), locked("rabbitmq-stream-client")]
-                .join(", ")
-        }
+        Peer::Rabbitmq => [locked("amqprs"), locked("rabbitmq-stream-client")].join(", "),
         Peer::Redis => locked("redis"),
         #[cfg(feature = "zeromq")]
         Peer::Zeromq => format!("{}, {}", zeromq::version(), locked("zmq")),
