@@ -2,50 +2,36 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use crossbeam_channel::{Receiver, Sender, TrySendError};
 use parking_lot::{Mutex, MutexGuard};
 
+use crate::base::deadline::{Changed, Deadline};
 use crate::base::time::Now;
+use crate::error::WaitError;
 use crate::event::Event;
 use crate::status::{EventStatus, Health, Traffic};
 
 /// The latest events that the application has not taken.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub(crate) struct Events {
-    sender: Sender<Event>,
-    receiver: Receiver<Event>,
+    untaken: Arc<Mutex<Untaken>>,
+    changed: Arc<Changed>,
     /// The latest, whether taken or not.
     recent: Arc<Mutex<VecDeque<(Instant, Event)>>>,
     health: Arc<Mutex<Health>>,
     traffic: Arc<Traffic>,
-    listeners: Arc<Listeners>,
 }
 
-/// The futures that wait for an event.
 #[derive(Default)]
-struct Listeners {
-    wake: event_listener::Event,
-    has_shut_down: AtomicBool,
+struct Untaken {
+    events: VecDeque<Event>,
+    has_shut_down: bool,
 }
 
 impl Events {
     const CAPACITY: usize = 1024;
     const RECENT: usize = 32;
-
-    pub fn new() -> Self {
-        let (sender, receiver) = crossbeam_channel::bounded(Self::CAPACITY);
-        Self {
-            sender,
-            receiver,
-            recent: Arc::default(),
-            health: Arc::default(),
-            traffic: Arc::default(),
-            listeners: Arc::default(),
-        }
-    }
 
     pub fn health(&self) -> MutexGuard<'_, Health> {
         self.health.lock()
@@ -72,7 +58,7 @@ impl Events {
     }
 
     /// Never blocks: the oldest event makes way.
-    pub fn emit(&self, mut event: Event) {
+    pub fn emit(&self, event: Event) {
         match event {
             Event::LinkUp { .. }
             | Event::LinkDown { .. }
@@ -98,30 +84,43 @@ impl Events {
             recent.pop_front();
         }
         drop(recent);
-        while let Err(TrySendError::Full(back)) = self.sender.try_send(event) {
-            event = back;
-            let _ = self.receiver.try_recv();
+        let mut untaken = self.untaken.lock();
+        if untaken.events.len() == Self::CAPACITY {
+            untaken.events.pop_front();
         }
-        self.listeners.wake.notify(usize::MAX);
+        untaken.events.push_back(event);
+        drop(untaken);
+        self.changed.notify_all();
     }
 
-    /// Tells the futures that no more events are to come.
+    /// Notes that no more events are to come.
     pub fn close(&self) {
-        self.listeners.has_shut_down.store(true, Ordering::Release);
-        self.listeners.wake.notify(usize::MAX);
+        self.untaken.lock().has_shut_down = true;
+        self.changed.notify_all();
     }
 
-    /// `None` once the node has shut down, and every event has been taken.
-    pub async fn next_async(&self) -> Option<Event> {
+    /// Takes the oldest. It is [`WaitError::Closed`] once the node has shut down, and every event has been taken.
+    pub fn wait(&self, timeout: Duration) -> Result<Event, WaitError> {
+        let (deadline, mut untaken) = (Deadline::after(timeout), self.untaken.lock());
         loop {
-            let change = self.listeners.wake.listen();
-            let has_shut_down = self.listeners.has_shut_down.load(Ordering::Acquire);
-            match self.receiver.try_recv() {
-                Ok(event) => return Some(event),
-                Err(_) if has_shut_down => return None,
-                Err(_) => change.await,
+            match untaken.events.pop_front() {
+                Some(event) => return Ok(event),
+                None if untaken.has_shut_down => return Err(WaitError::Closed),
+                None => deadline.wait(&self.changed.threads, &mut untaken)?,
             }
         }
+    }
+
+    /// As [`Self::wait`], as a future.
+    pub async fn wait_async(&self) -> Result<Event, WaitError> {
+        self.changed.retry(|| self.wait(Duration::ZERO)).await
+    }
+
+    /// Takes the oldest, or waits the whole time: on any thread, and after a shutdown too.
+    pub fn next(&self, timeout: Duration) -> Option<Event> {
+        let mut untaken = self.untaken.lock();
+        self.changed.threads.wait_while_for(&mut untaken, |it| it.events.is_empty(), timeout);
+        untaken.events.pop_front()
     }
 
     pub fn recent(&self, now: Instant) -> Vec<EventStatus> {
@@ -131,14 +130,5 @@ impl Events {
         };
         let recent = self.recent.lock().clone();
         recent.iter().map(describe).collect()
-    }
-
-    pub fn next(&self, timeout: Duration) -> Option<Event> {
-        // A timed receive would spin and yield before it looked at the time.
-        if timeout.is_zero() {
-            self.receiver.try_recv().ok()
-        } else {
-            self.receiver.recv_timeout(timeout).ok()
-        }
     }
 }

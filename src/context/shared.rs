@@ -58,7 +58,7 @@ impl Context {
             ),
             commands,
             bell,
-            events: Events::new(),
+            events: Events::default(),
             clock,
             executor,
             storage,

@@ -13,7 +13,7 @@ use crate::base::thread::{Spawner, join_unless_current};
 use crate::channel::Channel;
 use crate::consume::{Consumer, ConsumerBuilder, RelayBuilder};
 use crate::context::{Command, Context};
-use crate::error::Error;
+use crate::error::{Error, WaitError};
 use crate::event::Event;
 use crate::log::{Ring, RingError};
 use crate::produce::{Producer, Recovery, SourceBuilder};
@@ -256,6 +256,14 @@ impl Node {
         self.state.context.events().next(timeout)
     }
 
+    /// As [`next_event`](Self::next_event), but it ends at a shutdown, and blocks no loop or handler.
+    ///
+    /// # Errors
+    /// If the time runs out, this thread may not wait, or the node has shut down with no event left.
+    pub fn wait_event(&self, timeout: Duration) -> Result<Event, WaitError> {
+        self.state.context.events().wait(timeout)
+    }
+
     /// Takes the oldest event, if there is one.
     pub fn try_next_event(&self) -> Option<Event> {
         self.next_event(Duration::ZERO)
@@ -264,7 +272,7 @@ impl Node {
     /// Takes the events as a stream, which ends when the node has shut down. Each event is taken only once.
     pub fn events(&self) -> impl Stream<Item = Event> + Send + Unpin + use<> {
         Box::pin(stream::unfold(self.state.context.events().clone(), async |events| {
-            events.next_async().await.map(|event| (event, events))
+            events.wait_async().await.ok().map(|event| (event, events))
         }))
     }
 

@@ -1,5 +1,7 @@
 //! Futures, streams and `try_` forms, with no runtime but a bare executor.
 
+use std::time::Duration;
+
 use futures_lite::StreamExt;
 use futures_lite::future::{block_on, poll_once, zip};
 use oncewire::*;
@@ -90,6 +92,16 @@ fn deliveries_and_events_are_streams_that_end_with_their_node() {
     rest.join().unwrap();
     assert!(block_on(StreamExt::next(&mut deliveries)).is_none());
     assert!(matches!(deliveries.try_next(), Err(WaitError::Closed)));
+}
+
+#[test]
+fn a_wait_for_an_event_blocks_no_driver_and_ends_at_a_shutdown() {
+    let (node, driver) = Node::builder("desk").build().unwrap();
+    assert!(matches!(node.wait_event(Duration::ZERO), Err(WaitError::TimedOut)));
+    assert!(matches!(node.wait_event(LONG), Err(WaitError::WouldBlock)));
+    let waiting = std::thread::spawn(move || node.wait_event(LONG));
+    drop(driver);
+    assert!(matches!(waiting.join().unwrap(), Err(WaitError::Closed)));
 }
 
 #[test]

@@ -134,7 +134,7 @@ pub unsafe extern "C" fn oncewire_consumer_run(
         // SAFETY: The header asks for text.
         let (name, pattern) =
             unsafe { (text(name, "name")?, optional_text(producers, "producers")?) };
-        let builder = required(node, "node")?.node.consumer(name).from(pattern.unwrap_or("*"));
+        let builder = required(node, "node")?.0.consumer(name).from(pattern.unwrap_or("*"));
         let builder = if sink.sink.is_inline { builder.inline() } else { builder };
         *place = Some(Box::new(Consumer(builder.run(sink)?)));
         Ok(())

@@ -43,7 +43,7 @@ pub extern "C" fn oncewire_node_build(
         let (node_place, driver_place) = (node_place?, driver_place?);
         let (node, driver) = Config::take(config)?.build()?;
         let (descriptor, thread) = (driver.as_raw_fd(), thread::current().id());
-        *node_place = Some(Box::new(Node { node, driver_thread: Some(thread) }));
+        *node_place = Some(Box::new(Node(node)));
         *driver_place = Some(Box::new(Driver { driver: driver.into(), descriptor, thread }));
         Ok(())
     })

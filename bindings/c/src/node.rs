@@ -2,11 +2,7 @@
 
 use std::ffi::c_char;
 use std::mem::MaybeUninit;
-use std::thread::{self, ThreadId};
-use std::time::{Duration, Instant};
 
-use futures_lite::StreamExt;
-use futures_lite::future::{block_on, poll_once};
 use oncewire::{NodeBuilder, Tls, Trust};
 
 use crate::boundary::{Outcome, free, guard, optional_text, output, path, required, text, timeout};
@@ -16,33 +12,7 @@ use crate::status::{Failure, Status};
 pub struct Config(Option<NodeBuilder>);
 
 /// One event loop, with its links, its producers and its consumers.
-pub struct Node {
-    pub(crate) node: oncewire::Node,
-    pub(crate) driver_thread: Option<ThreadId>,
-}
-
-impl Node {
-    /// The library's own blocking call heeds neither a driver's thread nor a shutdown.
-    fn next_event(&self, timeout: Duration) -> Outcome<oncewire::Event> {
-        const RECHECK: Duration = Duration::from_millis(50);
-        let began = Instant::now();
-        loop {
-            if let Some(next) = block_on(poll_once(self.node.events().next())) {
-                return Ok(next.ok_or(oncewire::Error::Closed)?);
-            }
-            let left = timeout.saturating_sub(began.elapsed());
-            if !timeout.is_zero() && self.driver_thread == Some(thread::current().id()) {
-                return Err(oncewire::WaitError::WouldBlock.into());
-            }
-            if left.is_zero() {
-                return Err(Failure::new(Status::OncewireTimedOut, "no event has come"));
-            }
-            if let Some(event) = self.node.next_event(left.min(RECHECK)) {
-                return Ok(event);
-            }
-        }
-    }
-}
+pub struct Node(pub(crate) oncewire::Node);
 
 impl Config {
     pub(crate) fn take(config: Option<&mut Self>) -> Outcome<NodeBuilder> {
@@ -169,7 +139,7 @@ pub extern "C" fn oncewire_node_spawn(
 ) -> Status {
     guard(|| {
         let node = output(node, "node")?;
-        *node = Some(Box::new(Node { node: Config::take(config)?.spawn()?, driver_thread: None }));
+        *node = Some(Box::new(Node(Config::take(config)?.spawn()?)));
         Ok(())
     })
 }
@@ -177,7 +147,7 @@ pub extern "C" fn oncewire_node_spawn(
 /// The port of the node's first TCP listener, or 0 if it has none.
 #[unsafe(no_mangle)]
 pub extern "C" fn oncewire_node_port(node: Option<&Node>) -> u16 {
-    node.and_then(|node| node.node.local_addrs().first()).map_or(0, |address| address.port())
+    node.and_then(|node| node.0.local_addrs().first()).map_or(0, |address| address.port())
 }
 
 /// Takes the oldest event, such as a link that has failed or a halt, as a line of text that is cut to fit `size`.
@@ -193,7 +163,7 @@ pub unsafe extern "C" fn oncewire_node_next_event(
         if line.is_null() || size == 0 {
             return Err(Failure::invalid("`line` must have room for at least one byte"));
         }
-        let text = node.next_event(timeout(timeout_ms))?.to_string();
+        let text = node.0.wait_event(timeout(timeout_ms))?.to_string();
         let len = text.floor_char_boundary(size - 1);
         // SAFETY: `line` has `size` bytes, which is more than `len`.
         unsafe {

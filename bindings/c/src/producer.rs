@@ -64,7 +64,7 @@ pub unsafe extern "C" fn oncewire_producer_open(
                 expect = expect.add(1);
             }
         }
-        let producer = Box::leak(Box::new(node.node.producer(name, ring)?)).into();
+        let producer = Box::leak(Box::new(node.0.producer(name, ring)?)).into();
         *place = Some(Box::new(Producer { claim: None, producer }));
         Ok(())
     })
