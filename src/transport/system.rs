@@ -8,6 +8,8 @@ use std::sync::Arc;
 
 use mio::unix::SourceFd;
 use mio::{Interest, Registry, Token};
+use rustix::io::Errno;
+use rustix::process::{Resource, getrlimit};
 
 use super::address::{Address, Medium, Scope, Target};
 use super::network::{Network, Socket};
@@ -21,6 +23,8 @@ use crate::error::Error;
 pub(crate) const LISTENER: Token = Token(usize::MAX);
 /// Room for every peer of a restarted node to redial at once.
 const BACKLOG: i32 = 4096;
+/// The descriptors that callers may not take, so that a flood of them leaves some for files and for status.
+const HEADROOM: u64 = 4;
 
 pub(crate) struct SystemNetwork {
     registry: Arc<Registry>,
@@ -92,6 +96,7 @@ impl Network for SystemNetwork {
 
     fn accept(&mut self) -> io::Result<Option<(Box<dyn Socket>, String)>> {
         for (listener, place) in &self.listeners {
+            check_headroom(listener)?;
             let (socket, from) = match listener.accept() {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => continue,
                 accepted => accepted?,
@@ -117,5 +122,15 @@ impl Network for SystemNetwork {
 
     fn stop_listening(&mut self) {
         self.listeners.clear();
+    }
+}
+
+/// Fails as if descriptors had run out, if only the last few are free.
+fn check_headroom(listener: &socket2::Socket) -> io::Result<()> {
+    // A new descriptor gets the lowest free number, and the limit is one on those numbers.
+    let lowest_free = listener.try_clone()?.as_raw_fd() as u64;
+    match getrlimit(Resource::Nofile).current {
+        Some(limit) if lowest_free + HEADROOM >= limit => Err(Errno::MFILE.into()),
+        _ => Ok(()),
     }
 }

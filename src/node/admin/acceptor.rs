@@ -1,31 +1,38 @@
 //! A thread that answers the callers of one listener, one at a time.
 
 use std::io;
-use std::os::fd::AsRawFd;
-use std::thread::JoinHandle;
+use std::net::Shutdown;
+use std::sync::{Arc, Weak};
+use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use mio::unix::SourceFd;
-use mio::{Events, Interest, Poll, Token, Waker};
-use rustix::io::{Errno, retry_on_intr};
+use parking_lot::Mutex;
+use rustix::io::retry_on_intr;
 use rustix::net::send;
 use socket2::{SockAddr, Socket, Type};
 
 use crate::base::thread::{Spawner, join_unless_current};
-use crate::sys::socket::SEND_FLAGS;
+use crate::sys::socket::{SEND_FLAGS, admin};
 
-const CALLER: Token = Token(0);
-const STOP: Token = Token(1);
-/// How long it waits before it accepts again, after a failure such as a lack of descriptors.
+/// How long it waits before it accepts again, after a failure.
 const PAUSE: Duration = Duration::from_millis(100);
-/// One would do, but another thread may take its number in the moment for which that is free.
-const SPARE_DESCRIPTORS: usize = 2;
 
-/// Dropping it frees the address, once the present caller has been answered.
+/// Dropping it frees the address, once a request that has already arrived has been answered.
 pub(super) struct Acceptor {
     address: SockAddr,
-    stop: Waker,
+    listener: Arc<Listener>,
     thread: Option<JoinHandle<()>>,
+}
+
+struct Listener {
+    socket: Socket,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    is_stopped: bool,
+    caller: Weak<Socket>,
 }
 
 impl Acceptor {
@@ -35,37 +42,20 @@ impl Acceptor {
         address: &SockAddr,
         mut answer: impl FnMut(&Socket) -> io::Result<()> + Send + 'static,
     ) -> io::Result<Self> {
-        let listener = Socket::new(address.domain(), Type::STREAM, None)?;
-        listener.set_reuse_address(true)?;
-        listener.set_nonblocking(true)?;
-        listener.bind(address)?;
-        listener.listen(128)?;
-        let (address, mut poll) = (listener.local_addr()?, Poll::new()?);
-        poll.registry().register(
-            &mut SourceFd(&listener.as_raw_fd()),
-            CALLER,
-            Interest::READABLE,
-        )?;
-        let stop = Waker::new(poll.registry(), STOP)?;
-        let mut listener = Listener { socket: listener, spares: Vec::new() };
-        listener.refill();
+        let socket = Socket::new(address.domain(), Type::STREAM, None)?;
+        socket.set_reuse_address(true)?;
+        socket.bind(address)?;
+        socket.listen(128)?;
+        let address = socket.local_addr()?;
+        let listener = Arc::new(Listener { socket, state: Mutex::default() });
+        let shared = listener.clone();
         let run = move || {
-            let mut events = Events::with_capacity(2);
-            while !events.iter().any(|event| event.token() == STOP) {
-                let timeout = match listener.accept() {
-                    Ok(caller) => {
-                        // A caller that fails has only itself to tell.
-                        let _ = caller.set_nonblocking(false).and_then(|()| answer(&caller));
-                        Some(Duration::ZERO)
-                    }
-                    Err(error) if error.kind() == io::ErrorKind::WouldBlock => None,
-                    Err(_) => Some(PAUSE),
-                };
-                listener.refill();
-                let _ = poll.poll(&mut events, timeout);
+            while let Some(caller) = shared.next_caller() {
+                // A caller that fails has only itself to tell.
+                let _ = answer(&caller);
             }
         };
-        Ok(Self { address, stop, thread: Some(spawner.spawn(name, run)?) })
+        Ok(Self { address, listener, thread: Some(spawner.spawn(name, run)?) })
     }
 
     pub fn address(&self) -> &SockAddr {
@@ -75,7 +65,7 @@ impl Acceptor {
 
 impl Drop for Acceptor {
     fn drop(&mut self) {
-        if let (Ok(()), Some(thread)) = (self.stop.wake(), self.thread.take()) {
+        if let (Ok(()), Some(thread)) = (self.listener.stop(), self.thread.take()) {
             join_unless_current(thread);
         }
         if let Some(path) = self.address.as_pathname() {
@@ -84,27 +74,36 @@ impl Drop for Acceptor {
     }
 }
 
-/// Holds descriptors in reserve, so that a process which has run out of them can still say so.
-struct Listener {
-    socket: Socket,
-    spares: Vec<Socket>,
-}
-
 impl Listener {
-    fn accept(&mut self) -> io::Result<Socket> {
+    /// `None` once it has been stopped.
+    ///
+    /// It blocks rather than polls, because Linux sets the caller's descriptor aside as `accept` begins.
+    /// So a process that then runs out of descriptors can still say so.
+    fn next_caller(&self) -> Option<Arc<Socket>> {
         loop {
-            match self.socket.accept() {
-                Err(error) if Errno::from_io_error(&error) == Some(Errno::MFILE) => {
-                    drop(self.spares.pop().ok_or(error)?);
-                }
-                accepted => return accepted.map(|(caller, _)| caller),
+            let accepted = self.socket.accept().map(|(caller, _)| Arc::new(caller));
+            let mut state = self.state.lock();
+            if state.is_stopped {
+                return None;
             }
+            if let Ok(caller) = accepted {
+                state.caller = Arc::downgrade(&caller);
+                return Some(caller);
+            }
+            drop(state);
+            thread::sleep(PAUSE);
         }
     }
 
-    fn refill(&mut self) {
-        let copies = (self.spares.len()..SPARE_DESCRIPTORS).map(|_| self.socket.try_clone());
-        self.spares.extend(copies.flatten());
+    /// Ends the wait for a caller, or for the rest of a request.
+    fn stop(&self) -> io::Result<()> {
+        let mut state = self.state.lock();
+        state.is_stopped = true;
+        if let Some(caller) = state.caller.upgrade() {
+            let _ = caller.shutdown(Shutdown::Read);
+        }
+        drop(state);
+        admin::interrupt_accept(&self.socket)
     }
 }
 

@@ -37,7 +37,7 @@ pub(crate) fn peer_user(socket: BorrowedFd<'_>) -> io::Result<Uid> {
 pub(crate) mod admin {
     use std::io;
 
-    use socket2::SockAddr;
+    use socket2::{SockAddr, Socket};
 
     const PREFIX: &str = "oncewire-admin/";
     /// How many bytes of a node's name fit in its socket's.
@@ -45,6 +45,11 @@ pub(crate) mod admin {
 
     pub(crate) fn address(name: &str) -> io::Result<SockAddr> {
         SockAddr::unix(format!("\0{PREFIX}{name}"))
+    }
+
+    /// Has the next `accept` return, or the one that is blocked.
+    pub(crate) fn interrupt_accept(listener: &Socket) -> io::Result<()> {
+        listener.shutdown(std::net::Shutdown::Read)
     }
 
     /// The names of those on this host. A name may come several times.

@@ -33,7 +33,7 @@ pub(crate) mod admin {
     use std::os::unix::fs::{DirBuilderExt, MetadataExt};
     use std::path::PathBuf;
 
-    use socket2::SockAddr;
+    use socket2::{SockAddr, Socket, Type};
 
     pub(crate) const NODE_NAME_LEN: usize = 48;
     /// It stands for a slash in a file's name. No node's name has a control character.
@@ -51,6 +51,12 @@ pub(crate) mod admin {
 
     pub(crate) fn address(name: &str) -> io::Result<SockAddr> {
         SockAddr::unix(own_dir()?.join(name.replace('/', SLASH)))
+    }
+
+    /// A listener cannot be shut down here, so it is given a caller.
+    pub(crate) fn interrupt_accept(listener: &Socket) -> io::Result<()> {
+        let address = listener.local_addr()?;
+        Socket::new(address.domain(), Type::STREAM, None)?.connect(&address)
     }
 
     pub(crate) fn list() -> io::Result<Vec<String>> {

@@ -3,6 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::Write;
 use std::net::TcpStream;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixStream};
 use std::process::Command;
 
 use oncewire_testkit::{Cluster, psql, run};
@@ -148,21 +150,44 @@ fn a_node_that_has_run_out_of_descriptors_is_not_healthy() {
         .start(&format!("recv --consumer c --timeout 600 --listen @ {WATCHED} {}", site.node()));
     is_healthy(&site, &mut recv);
     let pid = Pid::from_child(&recv.child);
-    let open = std::fs::read_dir(format!("/proc/{}/fd", recv.child.id())).unwrap().count() as u64;
-    prlimit(
-        Some(pid),
-        Resource::Nofile,
-        Rlimit { current: Some(open + 8), maximum: Some(open + 8) },
-    )
-    .unwrap();
+    let count_open = || std::fs::read_dir(format!("/proc/{pid}/fd")).unwrap().count() as u64;
+    let limit = count_open() + 16;
+    prlimit(Some(pid), Resource::Nofile, Rlimit { current: Some(limit), maximum: Some(limit) })
+        .unwrap();
     let callers = Vec::from_iter((0..32).map(|_| TcpStream::connect(&site.address).unwrap()));
     recv.says("Too many open files");
+    assert!(count_open() <= limit - 4, "the callers have left none for files");
     // Each answer must leave the node able to give the next.
     for _ in 0..3 {
         is_sick(&site, &mut recv, "descriptors have run out");
     }
     drop(callers);
     is_healthy(&site, &mut recv);
+}
+
+#[test]
+fn a_request_that_never_ends_does_not_hold_up_an_exit() {
+    let site = Site::new();
+    let mut recv = site.start(&format!("recv --consumer c --listen @ {WATCHED} {}", site.node()));
+    is_healthy(&site, &mut recv);
+    // The list can miss a socket while others come and go.
+    let (ending, mut name) = (format!("/{}", site.node()), None);
+    eventually(|| {
+        let list = std::fs::read("/proc/net/unix").unwrap();
+        let mut names = list.split(|byte| b"@\n".contains(byte));
+        name = names.find(|name| name.ends_with(ending.as_bytes())).map(<[u8]>::to_vec);
+        name.is_some()
+    });
+    let mut caller =
+        UnixStream::connect_addr(&SocketAddr::from_abstract_name(name.unwrap()).unwrap()).unwrap();
+    // This is more than the socket holds, so the node has begun to read.
+    caller.write_all(&[b' '; 1 << 20]).unwrap();
+    recv.signal(Signal::TERM);
+    eventually(|| {
+        let _ = caller.write(b" ");
+        recv.has_ended()
+    });
+    recv.ends(0, "");
 }
 
 #[test]
