@@ -12,6 +12,7 @@ use crate::proto::Handover;
 use crate::wire::{Name, Seq};
 
 /// A confirmation that has been asked for, with [`Leader::start_confirm`](super::Leader::start_confirm).
+#[must_use = "it confirms nothing until `try_wait` says so"]
 pub struct PendingConfirm {
     shared: Arc<Shared>,
     term: u32,
@@ -23,8 +24,9 @@ impl PendingConfirm {
         Self { round: shared.ask_round(), shared, term }
     }
 
-    /// The last released op, if enough standbys have confirmed the term. It serves only reads that began
-    /// before the confirmation was asked for.
+    /// The last released op, if enough standbys have confirmed the term.
+    ///
+    /// A read that began after `start_confirm` needs a confirmation of its own.
     ///
     /// # Errors
     /// If the term is over.
@@ -50,26 +52,38 @@ impl fmt::Debug for PendingConfirm {
 
 /// A handover that has been asked for, with [`Replica::start_hand_over`](super::Replica::start_hand_over).
 ///
-/// Dropping it acts as running out of time does in [`hand_over`](super::Replica::hand_over).
+/// Dropping it withdraws the request, though a handover that has begun goes on. A later request replaces it.
 #[must_use = "dropping it withdraws the request"]
 pub struct PendingHandover {
     shared: Arc<Shared>,
     successor: Option<Name>,
+    /// The number of the request, until it has been met.
+    number: Option<u64>,
 }
 
 impl PendingHandover {
     pub(super) fn ask(shared: Arc<Shared>, successor: Option<&str>) -> Result<Self, WaitError> {
         let successor = successor.map(Name::new).transpose()?;
-        shared.set_handover(Some(successor.clone().map_or(Handover::ToAny, Handover::To)));
-        Ok(Self { shared, successor })
+        let number = shared.ask_handover(successor.clone().map_or(Handover::ToAny, Handover::To));
+        Ok(Self { shared, successor, number: Some(number) })
     }
 
-    /// Whether the successor is active.
+    /// Whether the successor has become active. Once this is `true`, the request is over.
     ///
     /// # Errors
     /// If the ring has stopped.
-    pub fn try_wait(&self) -> Result<bool, WaitError> {
-        is_done(self.shared.wait(Deadline::after(Duration::ZERO), |state| self.outcome(state)))
+    pub fn try_wait(&mut self) -> Result<bool, WaitError> {
+        let now = Deadline::after(Duration::ZERO);
+        if self.number.is_some() && is_done(self.shared.wait(now, |state| self.outcome(state)))? {
+            self.withdraw();
+        }
+        Ok(self.number.is_none())
+    }
+
+    fn withdraw(&mut self) {
+        if let Some(number) = self.number.take() {
+            self.shared.withdraw_handover(number);
+        }
     }
 
     pub(super) fn outcome(&self, state: &LogState) -> Option<Result<(), WaitError>> {
@@ -84,7 +98,7 @@ impl PendingHandover {
 
 impl Drop for PendingHandover {
     fn drop(&mut self) {
-        self.shared.set_handover(None);
+        self.withdraw();
     }
 }
 

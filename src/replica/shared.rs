@@ -25,6 +25,8 @@ pub(super) struct Shared {
     writers_digest: u64,
     requests: Mutex<Requests>,
     has_requests: AtomicBool,
+    /// The number of the latest request for a handover. It is used only while `requests` is locked.
+    latest_handover: AtomicU64,
     asked_round: AtomicU64,
     call: Mutex<Option<ArbiterCall>>,
     /// They wake the jobs that call the arbiter and that run the intake.
@@ -77,6 +79,7 @@ impl Shared {
             context,
             requests: Mutex::default(),
             has_requests: AtomicBool::new(false),
+            latest_handover: AtomicU64::new(0),
             asked_round: AtomicU64::new(0),
             call: Mutex::new(None),
             arbiter_job: Notifier::new(),
@@ -101,10 +104,11 @@ impl Shared {
         Some(self.led_term.load(Ordering::Acquire)).filter(|&term| term > 0)
     }
 
-    fn request(&self, change: impl FnOnce(&mut Requests)) {
-        change(&mut self.requests.lock());
+    fn request<T>(&self, change: impl FnOnce(&mut Requests) -> T) -> T {
+        let outcome = change(&mut self.requests.lock());
         self.has_requests.store(true, Ordering::Release);
         self.log.log().notifier().notify();
+        outcome
     }
 
     pub fn take_call(&self) -> Option<ArbiterCall> {
@@ -115,8 +119,19 @@ impl Shared {
         self.request(|requests| requests.reply = Some(reply));
     }
 
-    pub fn set_handover(&self, handover: Option<Handover>) {
-        self.request(|requests| requests.handover = handover);
+    /// Replaces any earlier request for a handover, and returns the number of this one.
+    pub fn ask_handover(&self, handover: Handover) -> u64 {
+        self.request(|requests| {
+            requests.handover = Some(handover);
+            self.latest_handover.fetch_add(1, Ordering::Relaxed) + 1
+        })
+    }
+
+    /// Does nothing if a later request has replaced that one.
+    pub fn withdraw_handover(&self, number: u64) {
+        self.request(|requests| {
+            requests.handover.take_if(|_| self.latest_handover.load(Ordering::Relaxed) == number);
+        });
     }
 
     /// Has the standbys asked to confirm the term, and returns the round in which they will have.

@@ -410,12 +410,16 @@ fn a_confirmation_and_a_handover_are_started_and_then_tried() {
     eventually(|| confirmation.try_wait().unwrap() == Some(seq));
 
     assert!(matches!(trio.replica(first).start_hand_over(Some("")), Err(WaitError::Name(_))));
-    let to_nobody = trio.replica(first).start_hand_over(Some("nobody")).unwrap();
-    assert!(!to_nobody.try_wait().unwrap());
-    drop(to_nobody);
+    let mut handover = trio.replica(first).start_hand_over(Some("nobody")).unwrap();
+    assert!(!handover.try_wait().unwrap());
+    // The earlier request is dropped after the later one is made.
     let second = (first + 1) % 3;
-    let handover = trio.replica(first).start_hand_over(Some(trio.nodes[second].name())).unwrap();
+    handover = trio.replica(first).start_hand_over(Some(trio.nodes[second].name())).unwrap();
     eventually(|| handover.try_wait().unwrap());
     trio.replica(second).lead(LONG).unwrap();
     assert!(matches!(leader.start_confirm().try_wait(), Err(WaitError::NotLeader(_))));
+
+    trio.replica(second).hand_over(Some(trio.nodes[first].name()), LONG).unwrap();
+    trio.replica(first).lead(LONG).unwrap().confirm(LONG).unwrap();
+    assert!(handover.try_wait().unwrap());
 }
