@@ -14,11 +14,19 @@ pub fn set_launcher(launcher: Vec<OsString>) {
     let _ = LAUNCHER.set(launcher);
 }
 
+/// The process has this one's name, so that `top` and `pgrep` show what it is.
 pub fn command() -> io::Result<Command> {
-    let Some([program, arguments @ ..]) = LAUNCHER.get().map(Vec::as_slice) else {
-        return sys::own_executable();
-    };
+    launcher().map_or_else(|| std::env::current_exe().map(Command::new), Ok)
+}
+
+/// For a helper that must be of this very release, even if the program has been upgraded on disk.
+pub fn command_of_same_release() -> io::Result<Command> {
+    launcher().map_or_else(sys::own_executable, Ok)
+}
+
+fn launcher() -> Option<Command> {
+    let (program, arguments) = LAUNCHER.get()?.split_first()?;
     let mut command = Command::new(program);
     command.args(arguments);
-    Ok(command)
+    Some(command)
 }

@@ -24,7 +24,7 @@ pub struct Guard(Arc<Socket>);
 impl Guard {
     pub fn start() -> anyhow::Result<Self> {
         let (ours, theirs) = Socket::pair(Domain::UNIX, Type::STREAM, None)?;
-        let mut command = own::command()?;
+        let mut command = own::command_of_same_release()?;
         command.arg("guard").process_group(0);
         command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null());
         // It is never waited for, as it ends only after this process has.
