@@ -116,7 +116,7 @@ impl Events {
         self.changed.retry(|| self.wait(Duration::ZERO)).await
     }
 
-    /// Takes the oldest, or waits the whole time: on any thread, and after a shutdown too.
+    /// As [`Self::wait`], but it may block any thread, and a shutdown does not end it.
     pub fn next(&self, timeout: Duration) -> Option<Event> {
         let mut untaken = self.untaken.lock();
         self.changed.threads.wait_while_for(&mut untaken, |it| it.events.is_empty(), timeout);

@@ -252,14 +252,17 @@ impl Node {
     }
 
     /// Takes the oldest event, waiting up to `timeout` for one. The latest 1,024 are kept.
+    ///
+    /// It blocks even a driver's thread, and waits on after a shutdown. [`wait_event`](Self::wait_event) does neither.
     pub fn next_event(&self, timeout: Duration) -> Option<Event> {
         self.state.context.events().next(timeout)
     }
 
-    /// As [`next_event`](Self::next_event), but it ends at a shutdown, and blocks no loop or handler.
+    /// As [`next_event`](Self::next_event), but says why there is no event.
     ///
     /// # Errors
-    /// If the time runs out, this thread may not wait, or the node has shut down with no event left.
+    /// If the time runs out, or the node has shut down with no event left. On a thread that runs a loop or
+    /// a handler, it is [`WaitError::WouldBlock`] instead of waiting.
     pub fn wait_event(&self, timeout: Duration) -> Result<Event, WaitError> {
         self.state.context.events().wait(timeout)
     }

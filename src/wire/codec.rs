@@ -22,7 +22,7 @@ pub trait Codec {
     /// If the value has no encoding.
     fn encode(value: &Self::Value, out: &mut Vec<u8>) -> Result<(), Fault>;
 
-    /// The payload of `value`, if that is the value's own bytes. An append then needs no [`encode`](Self::encode).
+    /// Saves an append one copy, for a value that already holds the bytes which [`encode`](Self::encode) would give.
     fn as_bytes(_value: &Self::Value) -> Option<&[u8]> {
         None
     }
