@@ -10,10 +10,10 @@ use super::pending::PendingHandover;
 use super::set::SetError;
 use super::shared::{Shared, SharedRef};
 use crate::base::deadline::{Deadline, unless_timed_out};
-use crate::consume::ConsumerTable;
+use crate::consume::{Consumer, ConsumerTable};
 use crate::error::WaitError;
 use crate::log::Stopped;
-use crate::proto::ReplicaStatus;
+use crate::proto::{ConsumerKind, ConsumerPort, ReplicaStatus};
 use crate::wire::{Fate, Seq, SetRecord};
 
 /// This node's member of a replica set. Dropping the handle leaves the member running.
@@ -160,10 +160,13 @@ impl Replica {
         self.shared_ref.detach();
         intake.lock().take().into_iter().for_each(|(_, intake)| intake.ask_to_close());
         context.logs().remove(log.log());
-        // An intake ends on the loop, in the step that it has been woken for.
-        for _ in 0..2 {
-            context.await_loop();
+        // The intake of this term or an earlier one holds the ring until it has ended. What it leaves
+        // unreleased, its writers still have.
+        let found = self.consumers.find(self.name());
+        if let Some(intake) = found.filter(|it| it.profile().kind == ConsumerKind::Intake) {
+            let _ = Consumer::new(intake).close();
         }
+        context.await_loop();
         log.stopped().filter(|reason| !matches!(reason, Stopped::Closed)).map_or(Ok(()), Err)
     }
 

@@ -423,3 +423,15 @@ fn a_confirmation_and_a_handover_are_started_and_then_tried() {
     trio.replica(first).lead(LONG).unwrap().confirm(LONG).unwrap();
     assert!(handover.try_wait().unwrap());
 }
+
+#[test]
+fn a_leader_that_takes_in_writers_has_let_go_of_its_ring_when_it_has_closed() {
+    let dir = tempfile::tempdir().unwrap();
+    let (node, mut driver) = Node::builder("a").listen("127.0.0.1:0").build().unwrap();
+    let builder = node.replica("p", Ring::open(dir.path(), MIB).unwrap()).writers("till-*");
+    let builder = builder.members([("a", address(&node))]).arbiter(MemoryArbiter::default());
+    let replica = builder.join().unwrap();
+    eventually(|| driver.poll(Duration::ZERO).is_ok() && node.find_consumer("p").is_some());
+    replica.close().unwrap();
+    Ring::open(dir.path(), MIB).unwrap();
+}
