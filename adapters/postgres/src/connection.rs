@@ -109,6 +109,8 @@ impl Connection {
         sql += match self.role {
             Role::Outbox => OUTBOX,
             Role::Sink => KEEPALIVES,
+            // A reader keeps no member from anything, so a pause need not cost it its connection.
+            Role::Group if mode == Mode::Read => KEEPALIVES,
             Role::Group => GROUP,
         };
         if (self.role, mode) == (Role::Outbox, Mode::Durable) {

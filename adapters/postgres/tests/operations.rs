@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, mpsc};
 use std::time::Duration;
 
-use oncewire::groups::Member;
+use oncewire::groups::{GroupStore, Member};
 use oncewire::status::StallCause;
 use oncewire::{Consumer, MIB, Node, OnFailure, Producer, Ring, Seq, Until};
 use oncewire_postgres::postgres::fallible_iterator::FallibleIterator;
@@ -384,4 +384,20 @@ fn an_outbox_and_a_sink_that_connect_well_but_never_commit_are_failing_without_a
     assert_eq!(outbox().backlog.rows, 1);
     psql(&url, "ALTER TABLE oncewire_log DROP CONSTRAINT broken");
     eventually(|| outbox().fault.is_none());
+}
+
+#[test]
+#[ignore = "needs PostgreSQL: run .ci/postgres install"]
+fn a_member_may_pause_while_it_only_reads_its_group() {
+    let (_cluster, url) = server();
+    let mut store = PostgresGroup::inbox(url.as_str()).unwrap();
+    assert!(store.swap("g", b"", b"members").unwrap());
+    // The record now reads as the reader's own limit on pauses.
+    psql(
+        &url,
+        "ALTER TABLE oncewire_groups RENAME TO stored; \
+         CREATE VIEW oncewire_groups AS SELECT name, resets, start_seq, start_us, producers, \
+         convert_to(current_setting('idle_in_transaction_session_timeout'), 'UTF8') AS roll FROM stored",
+    );
+    assert_eq!(store.read("g").unwrap().0, b"0");
 }
